@@ -53,7 +53,7 @@ def as_document(value: Any) -> Document:
     "A cell or a pair of cells as a document; a `TypeError` says why it is none."
     if isinstance(value, str):
         return value
-    if getattr(value, "ndim", 0):
+    if getattr(value, "ndim", 0) and not hasattr(value, "iloc"):  # an array or tensor, but not a table's row
         value = value.tolist()
     if isinstance(value, list | tuple) and not isinstance(value, Pair):
         if all(isinstance(item, int | np.integer) and not isinstance(item, bool) for item in value):
