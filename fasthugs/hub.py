@@ -37,11 +37,13 @@ def _explain(name: str, what: str, error: Exception) -> FasthugsError:
             return FasthugsError(f"The model {name} has no such revision; give one of its branches, tags or commits.")
         if statuses & {401, 403, 404}:
             return FasthugsError(
-                f"The model {name} was not found as a folder or on the Hugging Face Hub; check the name, or give a token if it is private."
+                f"The model {name} was not found as a folder or on the Hugging Face Hub; "
+                "check the name, or give a token if it is private."
             )
         if kinds & {"LocalEntryNotFoundError", "OfflineModeIsEnabled", "ConnectError", "ConnectTimeout"}:
             return FasthugsError(
-                f"The model {name} is not cached and the Hugging Face Hub cannot be reached; connect to the network or give a local folder."
+                f"The model {name} is not cached and the Hugging Face Hub cannot be reached; "
+                "connect to the network or give a local folder."
             )
     return FasthugsError(
         f"No {what} could be loaded from {name} ({first_line(error)}); give a checkpoint that has one."

@@ -83,7 +83,8 @@ class Split:
             valid = scores < ranked[count - 1]
         if not valid.any():
             warn(
-                "The corpus is a single document, so nothing is left to validate on; give valid, or split the text into documents."
+                "The corpus is a single document, so nothing is left to validate on; "
+                "give valid, or split the text into documents."
             )
         return valid
 
@@ -92,12 +93,14 @@ class Split:
         overlap = ordered[np.searchsorted(ordered, hashes).clip(max=len(ordered) - 1)] == hashes
         if overlap.all():
             warn(
-                "Every training document is in the validation source too, so the validation loss will flatter the model."
+                "Every training document is in the validation source too, "
+                "so the validation loss will flatter the model."
             )
             return ~overlap
         if overlap.any():
             warn(
-                f"Left {overlap.sum():,} document(s) out of training that are in the validation source; allow_overlap keeps them."
+                f"Left {overlap.sum():,} document(s) out of training that are in the validation source; "
+                "allow_overlap keeps them."
             )
         return overlap
 
@@ -147,11 +150,11 @@ class Corpus:
         return sum(len(documents) for _, documents in self.parts)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor]:
-        index = range(len(self))[index]
-        for store, documents in self.parts:
-            if index < len(documents):
-                break
+        index, parts = range(len(self))[index], iter(self.parts)
+        store, documents = next(parts)
+        while index >= len(documents):
             index -= len(documents)
+            store, documents = next(parts)
         document = int(documents[index])
         ids = torch.from_numpy(store.tokens[store.offsets[document] : store.offsets[document + 1]].astype(np.int64))
         frame = next(tfm for tfm in self.tfms.fs if isinstance(tfm, AddSpecialTokens))

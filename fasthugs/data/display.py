@@ -75,7 +75,8 @@ def _as_html(part: str | _Target) -> str:
     shown, answer = html.escape(part.shown), f"<b>{html.escape(part.answer)}</b>"
     body = {"masked": f"<small>{shown}</small> {answer}", "replaced": f"<s>{shown}</s> {answer}", "kept": answer}
     guess = "" if part.guess is None else " ✓" if part.guessed_right else f" ✗ <i>{html.escape(part.guess)}</i>"
-    return f'<span title="{part.kind}" style="{_STYLES[part.kind]};padding:1px 3px;white-space:nowrap">{body[part.kind]}{guess}</span>'
+    style = f"{_STYLES[part.kind]};padding:1px 3px;white-space:nowrap"
+    return f'<span title="{part.kind}" style="{style}">{body[part.kind]}{guess}</span>'
 
 
 @dataclass(repr=False)
@@ -109,7 +110,8 @@ class MaskedRows:
         style = "border-top:1px solid rgba(128,128,128,.35);padding:6px 0"
         rows = "".join(f'<div dir="auto" style="{style}">{"".join(map(_as_html, row))}</div>' for row in self.rows)
         # The classes keep MathJax from typesetting what stands between two dollar signs.
-        return f'<div class="tex2jax_ignore mathjax_ignore" style="line-height:1.9"><div style="padding-bottom:6px">{legend}</div>{rows}</div>'
+        box = 'class="tex2jax_ignore mathjax_ignore" style="line-height:1.9"'
+        return f'<div {box}><div style="padding-bottom:6px">{legend}</div>{rows}</div>'
 
     def show(self) -> None:
         "Display the rows in a notebook, or print them."

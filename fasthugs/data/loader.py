@@ -41,7 +41,8 @@ def check_length(max_seq_len: int, limit: int | None) -> None:
     "Refuse rows longer than the model takes."
     if limit and max_seq_len > limit:
         raise FasthugsError(
-            f"max_seq_len is {max_seq_len} and the model takes at most {limit} tokens; lower it, and longer texts are cut into windows."
+            f"max_seq_len is {max_seq_len} and the model takes at most {limit} tokens; "
+            "lower it, and longer texts are cut into windows."
         )
 
 
@@ -129,6 +130,11 @@ class ShuffledSortedDL(SortedDL):
         return self.stages.framer.vocab
 
     @property
+    def masker(self) -> MLMTokensLabels | None:
+        "The transform that masks this loader's batches."
+        return next((tfm for tfm in self.after_batch.fs if isinstance(tfm, MLMTokensLabels)), None)
+
+    @property
     def max_seq_len(self) -> int:
         "The most tokens in a row, special ones included."
         return self.asked_seq_len or min(filter(None, (_DEFAULT_LONGEST, self.model_limit, self.max_tokens)))
@@ -141,7 +147,8 @@ class ShuffledSortedDL(SortedDL):
             check_length(self.max_seq_len, self.model_limit)
             if self.max_tokens and self.max_tokens < self.max_seq_len:
                 raise FasthugsError(
-                    f"max_tokens ({self.max_tokens}) is less than one row of max_seq_len ({self.max_seq_len}); raise it or lower max_seq_len."
+                    f"max_tokens ({self.max_tokens}) is less than one row of max_seq_len ({self.max_seq_len}); "
+                    "raise it or lower max_seq_len."
                 )
             is_corpus = isinstance(self.dataset, Corpus)
             parts = (

@@ -108,7 +108,8 @@ def scored_targets(draw: Draw, strategy: Callable[[Draw], Any]) -> np.ndarray:
     scores = np.asarray(strategy(draw), np.float64)
     if scores.shape != draw.ids.shape:
         raise FasthugsError(
-            f"The masking strategy returned the shape {scores.shape}; return a score for each position, {draw.ids.shape}."
+            f"The masking strategy returned the shape {scores.shape}; "
+            f"return a score for each position, {draw.ids.shape}."
         )
     by_score = np.lexsort((_shuffled(draw, np.arange(scores.shape[1])), -scores))
     return _first_in_order(draw, np.argsort(by_score, 1).astype(np.uint64) << 24)[0]

@@ -39,7 +39,8 @@ class Stages:
         framer = next((i for i, tfm in enumerate(tfms) if isinstance(tfm, AddSpecialTokens)), None)
         if framer is None or len(lists) > 1:
             raise FasthugsError(
-                "ShuffledSortedDL needs one pipeline with both transforms; build Datasets(items, [[MLMTokenizer(tok), AddSpecialTokens(tok)]])."
+                "ShuffledSortedDL needs one pipeline with both transforms; "
+                "build Datasets(items, [[MLMTokenizer(tok), AddSpecialTokens(tok)]])."
             )
         at = next((i for i, tfm in enumerate(tfms[:framer]) if isinstance(tfm, MLMTokenizer)), None)
         if at is None:  # the items are ids already, which still get checked

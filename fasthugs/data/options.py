@@ -32,7 +32,8 @@ class MaskOptions:
         check_range(0, 1, mask_token_prob=self.mask_token_prob, random_token_prob=self.random_token_prob)
         if self.mask_token_prob + self.random_token_prob > 1 + 1e-9:
             raise FasthugsError(
-                f"mask_token_prob ({self.mask_token_prob}) and random_token_prob ({self.random_token_prob}) add up to more than 1; lower one."
+                f"mask_token_prob ({self.mask_token_prob}) and random_token_prob ({self.random_token_prob}) add up to "
+                "more than 1; lower one."
             )
         if not callable(self.strategy):
             check_choice("strategy", self.strategy, ("token", "word", "span"))
@@ -42,7 +43,7 @@ class MaskOptions:
 class DataOptions(MaskOptions, ReadOptions):
     "How documents are read, split, cut into rows, batched and masked."
 
-    valid: Any = option(None, "a second source to validate on", str | list[str])
+    valid: Any = option(None, "a second source to validate on", list[str])
     valid_pct: float | None = option(None, "the share of documents held out otherwise (default: 0.05, at most 5,000)")
     dedupe: bool = option(False, "keep only the first of identical documents")
     allow_overlap: bool = option(False, "let identical documents stand in both training and validation")

@@ -97,7 +97,8 @@ class KeyedIds:
 def too_long_error(length: int, limit: int) -> FasthugsError:
     "The error for a row that no loader has cut."
     return FasthugsError(
-        f"A row has {length:,} tokens and the model takes {limit:,}; use ShuffledSortedDL (dl_type=ShuffledSortedDL), which cuts long documents into windows."
+        f"A row has {length:,} tokens and the model takes {limit:,}; "
+        "use ShuffledSortedDL (dl_type=ShuffledSortedDL), which cuts long documents into windows."
     )
 
 

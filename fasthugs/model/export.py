@@ -46,7 +46,8 @@ def model_card(model: MLMModel, facts: Mapping[str, Any]) -> str:
         f"---\n{yaml.safe_dump(metadata)}---\n",
         f"# A {model.hf_model.config.model_type} masked language model\n",
         f"{model.hf_model.num_parameters():,} parameters, {start} with fasthugs. It loads with transformers alone:\n",
-        f'```python\nfrom transformers import pipeline\n\npipeline("fill-mask", model="path/to/this/model")("Some {mask} text.")\n```\n',
+        "```python\nfrom transformers import pipeline\n",
+        f'pipeline("fill-mask", model="path/to/this/model")("Some {mask} text.")\n```\n',
         "| training | |\n|---|---|",
     ]
     return "\n".join([*lines, *rows, ""])
@@ -83,6 +84,7 @@ def push_to_hub(
             )
         except Exception as error:  # the Hub's client and its HTTP library raise unrelated types
             raise FasthugsError(
-                f"Could not upload to {repo_id} ({first_line(error)}); check the name, the network and that your token may write."
+                f"Could not upload to {repo_id} ({first_line(error)}); "
+                "check the name, the network and that your token may write."
             ) from error
     return str(repo)

@@ -102,7 +102,8 @@ def _from_scratch(config: Any, vocab: Vocab, hub: Hub) -> Any:
         if "Unrecognized configuration" not in str(error):
             raise
         raise FasthugsError(
-            f"{config.model_type} is not a masked language model; choose an encoder such as BERT, RoBERTa or ModernBERT."
+            f"{config.model_type} is not a masked language model; "
+            "choose an encoder such as BERT, RoBERTa or ModernBERT."
         ) from error
 
 # %% ../../nbs/model/loading.ipynb #32bdc692
@@ -123,11 +124,13 @@ def _fit(hf_model: Any, vocab: Vocab, own: dict[str, int] | None) -> None:
     grow_for_new_words(hf_model, vocab, known=len(own) if own else None)
     if vocab.size > hf_model.config.vocab_size:
         raise FasthugsError(
-            f"The tokenizer has {vocab.size:,} tokens and the model's vocabulary has {hf_model.config.vocab_size:,}, so they do not fit; {mend}."
+            f"The tokenizer has {vocab.size:,} tokens and the model's vocabulary has {hf_model.config.vocab_size:,}, "
+            f"so they do not fit; {mend}."
         )
     if getattr(hf_model.config, "pad_token_id", None) not in (None, vocab.pad_id):
         raise FasthugsError(
-            f"The tokenizer pads with id {vocab.pad_id} and the model with {hf_model.config.pad_token_id}, so they do not fit; set pad_token_id in its config, or {mend}."
+            f"The tokenizer pads with id {vocab.pad_id} and the model with {hf_model.config.pad_token_id}, "
+            f"so they do not fit; set pad_token_id in its config, or {mend}."
         )
 
 
@@ -140,7 +143,8 @@ def load_model(
         model = vocab.name if vocab.has_model else vocab.tok.init_kwargs.get(EXTENSION_KEY, {}).get("base")
         if not model:
             raise FasthugsError(
-                "The tokenizer did not come from a model's checkpoint; say which model to train: a name, a folder or a config."
+                "The tokenizer did not come from a model's checkpoint; "
+                "say which model to train: a name, a folder or a config."
             )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
@@ -154,7 +158,8 @@ def load_model(
             hf_model, origin = model, Origin(str(model.name_or_path), bool(model.name_or_path))
         else:
             raise FasthugsError(
-                f"model is a {type(model).__name__}; give a name, a folder, a config or a model from AutoModelForMaskedLM."
+                f"model is a {type(model).__name__}; "
+                "give a name, a folder, a config or a model from AutoModelForMaskedLM."
             )
         _fit(hf_model, vocab, _own_pieces(origin.name, vocab, hub))
     return hf_model, origin

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['MLMModel']
 
-# %% ../../nbs/model/wrapper.ipynb #e3a46e21
+# %% ../../nbs/model/wrapper.ipynb #b6769220
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ class MLMModel(nn.Module):
         super().__init__()
         self.hf_model, self.vocab, self.origin, self.pairs, self.fast = hf_model, vocab, origin or Origin(), pairs, fast
         self.max_length = usable_length(hf_model.config)
+        self.autocast: torch.dtype | None = None
 
     def segments(self, x: Tensor) -> Tensor | None:
         "Segment ids for rows of pairs: 1 after the separator in the middle."
@@ -45,6 +47,10 @@ class MLMModel(nn.Module):
         "Logits `[targets, vocab]` at `positions` of the flattened `x`; without them, `[rows, length, vocab]`."
         if self.max_length and x.shape[1] > self.max_length:
             raise too_long_error(x.shape[1], self.max_length)
+        with torch.autocast(x.device.type, self.autocast) if self.autocast else nullcontext():
+            return self._logits(x, positions)
+
+    def _logits(self, x: Tensor, positions: Tensor | None) -> Tensor:
         inputs = {"input_ids": x, "attention_mask": (x != self.vocab.pad_id).long()}
         if (segments := self.segments(x)) is not None:
             inputs["token_type_ids"] = segments

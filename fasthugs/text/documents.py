@@ -108,7 +108,7 @@ class Reading:
             except TypeError as error:
                 self.reject(f"{place} {number}", str(error))
                 continue
-            if any(len(part) > MAX_DOCUMENT_CHARS for part in texts_of(document) or [document]):
+            if (max(map(len, document)) if isinstance(document, Pair) else len(document)) > MAX_DOCUMENT_CHARS:
                 raise too_long(f"{place} {number}")
             if not all(map(is_unicode, texts_of(document))):
                 self.reject(f"{place} {number}", "it has bytes that are not text in this encoding")

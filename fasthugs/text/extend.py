@@ -48,7 +48,8 @@ def _listed_forms(backend: Tokenizer, words: Sequence[str], spaced: bool) -> lis
     found = {text: _forms(backend, text) for word in words for text in ([f" {word}", word] if spaced else [word])}
     if split := list(dict.fromkeys(text.strip() for text, forms in found.items() if len(forms) != 1)):
         warn(
-            f"Left out {len(split)} entries that this tokenizer sees as several words, such as {split[0]!r}; list their parts."
+            f"Left out {len(split)} entries that this tokenizer sees as several words, such as {split[0]!r}; "
+            "list their parts."
         )
     return [forms[0] for forms in found.values() if len(forms) == 1]
 
@@ -96,7 +97,7 @@ def extend_tokenizer(
         and not isinstance(given, str)
         and all(isinstance(word, str) and not re.search(r"\s", word) for word in given)
     )
-    if is_list and not any("." in word or "/" in word for word in paths_in(given) or ()):
+    if is_list and not any(re.search(r"[./]", str(word)) for word in paths_in(given) or ()):
         found = _listed_forms(
             backend, sorted(given) if isinstance(given, set) else given, type(backend.model).__name__ == "BPE"
         )

@@ -107,7 +107,8 @@ def _folder_files(folder: Path) -> list[Path]:
     known, others = ([file for file in files if bool(file_format(file)) == wanted] for wanted in (True, False))
     if not known:
         raise FasthugsError(
-            f"The folder {folder} has no files that end in {', '.join(_READERS)}; name the files, or give a pattern such as '{folder}/*'."
+            f"The folder {folder} has no files that end in {', '.join(_READERS)}; "
+            f"name the files, or give a pattern such as '{folder}/*'."
         )
     if others:
         warn(f"Passed over {len(others):,} file(s) of unknown type in {folder}, such as {others[0].name}.")

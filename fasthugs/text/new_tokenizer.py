@@ -87,7 +87,8 @@ def train_tokenizer(
         ) from error
     if backend.get_vocab_size() > vocab_size:
         warn(
-            f"The text's characters alone need {backend.get_vocab_size():,} entries, more than the vocab_size of {vocab_size:,}."
+            f"The text's characters alone need {backend.get_vocab_size():,} entries, "
+            f"more than the vocab_size of {vocab_size:,}."
         )
     frame = [(token, backend.token_to_id(token)) for token in ("[CLS]", "[SEP]")]
     backend.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", frame)

@@ -42,7 +42,8 @@ class CorpusReport:
             fault = f"it cuts a word into {self.pieces_per_word:.1f} pieces"
         else:
             return None
-        return f"The tokenizer suits this text badly: {fault}. Choose a model for this language, or train or extend a tokenizer."
+        mend = "Choose a model for this language, or train or extend a tokenizer."
+        return f"The tokenizer suits this text badly: {fault}. {mend}"
 
     def __str__(self) -> str:
         counts = {

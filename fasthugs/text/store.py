@@ -9,17 +9,17 @@ __all__ = ['STORE_FORMAT', 'Encode', 'DamagedStoreError', 'is_store', 'TokenStor
 # %% ../../nbs/text/store.ipynb #4368a689
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from ..errors import FasthugsError, first_line
 from ..folders import PathLike, marker, read_manifest, write_json
+from ..progress import progress_bar
 from .documents import Document, Pair, Reading, texts_of
 from .ragged import NO_PAIR, Ragged
 from .vocab import Vocab, digest
@@ -109,7 +109,8 @@ class TokenStore:
         if self.manifest["tokenizer"]["fingerprint"] != vocab.fingerprint:
             made_by = self.manifest["tokenizer"]["name"] or "unnamed"
             raise FasthugsError(
-                f"The token store {self.path} was made with another tokenizer ({made_by}); use that one, or prepare the store again."
+                f"The token store {self.path} was made with another tokenizer ({made_by}); "
+                "use that one, or prepare the store again."
             )
 
     def __len__(self) -> int:
@@ -130,7 +131,7 @@ class MemoryStore:
         self.offsets = np.concatenate([[0], np.cumsum(rows.lengths)])
         self.splits = rows.splits if _are_pairs(rows) else None
         self.content_hash = digest(
-            [hashlib.sha256(array).hexdigest() for array in (self.tokens, self.offsets, rows.splits)]
+            [hashlib.sha256(array.data).hexdigest() for array in (self.tokens, self.offsets, rows.splits)]
         )
 
     def __len__(self) -> int:
@@ -177,9 +178,9 @@ def encoded_batches(documents: Iterable[Document], encode: Encode) -> Iterator[t
     "Batches of documents with their ids, in order, under a progress bar."
     with (
         ThreadPoolExecutor(2) as pool,
-        tqdm(desc="Tokenizing", unit=" tokens", unit_scale=True, delay=1, leave=False) as bar,
+        progress_bar(desc="Tokenizing", unit=" tokens", unit_scale=True, delay=0.5) as bar,
     ):
-        pending = []
+        pending: list[tuple[list[Document], Future[Ragged]]] = []
 
         def oldest() -> tuple[list[Document], Ragged]:
             batch, future = pending.pop(0)
@@ -226,7 +227,8 @@ def write_store(
             count, tokens, tokenless = count + int(kept.sum()), tokens + len(rows.ids), tokenless + int((~kept).sum())
     if not count:
         raise FasthugsError(
-            f"The corpus is empty: {', '.join(sources) or 'the source'} has no text; give a source with at least one document."
+            f"The corpus is empty: {', '.join(sources) or 'the source'} has no text; "
+            "give a source with at least one document."
         )
     if tokenless:
         reading.note(f"Passed over {tokenless:,} document(s) of which the tokenizer keeps nothing.")

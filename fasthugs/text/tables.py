@@ -146,8 +146,8 @@ def _dialect(head: list[tuple[int, str]], separators: str, reading: Reading) -> 
             number = next(n for n, cells in sample[named or 0 :] if len(cells) == width)
             is_table = width > 1 and (named is not None or evenness >= 0.8)
             scores[separator] = (named is not None, is_table, evenness, number)
-    separator = max(scores, key=lambda s: scores[s][:3], default=None)
-    if separator is None or not scores[separator][1]:
+    separator = max(scores, key=lambda s: scores[s][:3], default="")
+    if not separator or not scores[separator][1]:
         return _ONE_COLUMN, False
     header = dict(head)[scores[separator][3]].rstrip()
     return separator, header.count(separator) == header.count(f"{separator} ")

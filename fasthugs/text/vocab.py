@@ -47,7 +47,8 @@ class Vocab:
         for role in ("mask", "pad"):
             if getattr(self.tok, f"{role}_token_id") is None:
                 raise FasthugsError(
-                    f"The tokenizer {self.name or type(self.tok).__name__} has no {role} token; use that of a masked language model such as BERT, or train one with train_tokenizer."
+                    f"The tokenizer {self.name or type(self.tok).__name__} has no {role} token; "
+                    "use that of a masked language model such as BERT, or train one with train_tokenizer."
                 )
         self.mask_id: int = self.tok.mask_token_id
         self.pad_id: int = self.tok.pad_token_id
@@ -145,13 +146,15 @@ class Vocab:
         ids = self.frame.strip(ids)
         if outside := [index for index in ids if not 0 <= index < self.size]:
             raise FasthugsError(
-                f"The data hold the token id {outside[0]}, but the tokenizer's ids run from 0 to {self.size - 1}; give the tokenizer that made them."
+                f"The data hold the token id {outside[0]}, but the tokenizer's ids run from 0 to {self.size - 1}; "
+                "give the tokenizer that made them."
             )
         row = np.array(ids, np.int64)
         if stray := set(row[self.is_special[row]].tolist()) - {self.tok.unk_token_id, self.tok.sep_token_id}:
             token = self.tok.convert_ids_to_tokens(min(stray))
             raise FasthugsError(
-                f"The data hold the special token id {min(stray)} ({token}) inside a document; give unmasked ids, and the tokenizer that made them."
+                f"The data hold the special token id {min(stray)} ({token}) inside a document; "
+                "give unmasked ids, and the tokenizer that made them."
             )
         return row
 

@@ -38,9 +38,9 @@ def find_words(text: str) -> Iterator[str]:
         if chunk.isascii():
             yield from re.findall("[A-Za-z0-9]+", chunk)
             continue
-        for kind, run in groupby(chunk, lambda char: _LETTER if _kind(char) == _JOINS else _kind(char)):
-            if kind != _SIGN:
-                yield from ["".join(run)] if kind == _LETTER else filter(str.isalnum, run)
+        for kind, chars in groupby(chunk, lambda char: _LETTER if _kind(char) == _JOINS else _kind(char)):
+            run = "".join(chars)
+            yield from [run] if kind == _LETTER else filter(str.isalnum, run)
 
 # %% ../../nbs/text/words.ipynb #8e7e7caf
 def _from_bytes(content: bytes) -> str:
