@@ -72,7 +72,7 @@ class _Parser(ArgumentParser):
         self.add_argument(
             "data",
             nargs=nargs,
-            default=[] if nargs == "*" else None,
+            **({"default": []} if nargs == "*" else {}),
             metavar="DATA",
             help="files, folders, patterns or prepared stores",
         )

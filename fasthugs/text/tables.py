@@ -37,13 +37,15 @@ def _usual_width(sample: Sequence[Row]) -> int:
 
 
 def _named_header(sample: Sequence[Row], reading: Reading) -> int | None:
-    width = _usual_width(sample)
+    width, found = _usual_width(sample), None
     for index, (_, cells) in enumerate(sample[:_MAX_TITLE_ROWS]):
         if has_text_name(cells, reading):
-            return index
+            if _filled(cells) > 1 or width == 1:
+                return index
+            found = index if found is None else found  # a lone column, unless it turns out to be a title
         if width > 1 and index and _filled(sample[index - 1][1]) >= width and _filled(cells) >= width:
             break  # the data have begun: "abstract" further down is a value
-    return None
+    return found
 
 
 def _reads_like_data(cell: Any, below: list[Any]) -> bool:

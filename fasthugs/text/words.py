@@ -27,7 +27,7 @@ _MAX_WORD_TOKENS = 32  # for URLs, and scripts that a byte-level vocabulary know
 def _kind(char: str) -> int:
     if unicodedata.category(char)[0] == "M" or char in "\u200c\u200d":
         return _JOINS
-    if _UNSPACED.match(char) or char.isspace():
+    if _UNSPACED.match(char) or char in " \t\n\r":
         return _ALONE
     return _LETTER if char.isalnum() else _SIGN
 
@@ -84,6 +84,12 @@ class WordFinder:
                 self.opens[index], self.is_space[index] = text[0] == " ", text == " "
                 self.first[index] = kinds[0]
                 self.last[index] = next((kind for kind in reversed(kinds) if kind != _JOINS), _JOINS)
+        if (unknown := vocab.tok.unk_token_id) is not None:  # it may be one character inside a word
+            self.opens[unknown], self.first[unknown], self.last[unknown] = (
+                "WordPiece" in repr(getattr(vocab.tok, "decoder", "")),
+                _LETTER,
+                _LETTER,
+            )
 
     def __call__(self, ids: np.ndarray) -> np.ndarray:
         columns = np.arange(ids.shape[1])

@@ -119,7 +119,7 @@ class RunLog(RunCallback):
     def after_step(self) -> None:
         learn, state, sums, now = self.learn, self.learn.state, self.sums, time.perf_counter()
         assert self.began
-        targets, seconds, fraction = max(sums["targets"], 1), now - sums["began"], self._fraction()
+        targets, seconds, fraction = max(sums["targets"], 1), max(now - sums["began"], 1e-9), self._fraction()
         record = {
             "step": state.step,
             "epoch": state.epoch,

@@ -152,6 +152,8 @@ class ResumableLearner(Learner):
     def restore(self, state: TrainingState) -> None:
         "Carry on from `state`."
         self.state, self.clock_zero = state, self.clock_zero - state.elapsed
+        if bar := getattr(self.find_cb(ProgressCallback), "mbar", None):
+            bar.update(0)  # it cannot start anywhere else
 
     def update_clock(self) -> float:
         "Bring `state.elapsed` up to date, and return it."
@@ -240,6 +242,10 @@ class ResumableLearner(Learner):
         if self.fitting:
             return L(self.measure(dl, cbs).values())
         with self.removed_cbs(self._only_for_training()), self.cleanup, _explaining_memory(self.dls.valid):
+            if recorder := self.find_cb(Recorder):  # fastai would wipe the curves of the last fit
+                self.cleanup.callback(
+                    vars(recorder).update, {**vars(recorder), "smooth_loss": copy.copy(recorder.smooth_loss)}
+                )
             return super().validate(dl=dl, cbs=cbs)
 
     def lr_find(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,89 @@
+import json
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig
+
+from fasthugs.lm import Callback, MLMDataLoaders, mlm_learner
+from fasthugs.text.sample import python_reference
+
+TEXTS = python_reference()[:120]
+_SIZES = {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 24,
+    "max_position_embeddings": 66,
+}
+FAMILIES = {
+    "bert": _SIZES,
+    "roberta": _SIZES,
+    "xlm-roberta": _SIZES,
+    "distilbert": {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 24, "max_position_embeddings": 66},
+    "albert": {**_SIZES, "embedding_size": 8},
+    "electra": {**_SIZES, "embedding_size": 8},
+    "deberta-v2": {**_SIZES, "relative_attention": True, "pos_att_type": ["p2c", "c2p"]},
+    "deberta-v2:new-head": {**_SIZES, "legacy": False},
+    "modernbert": {**_SIZES, "num_hidden_layers": 3, "local_attention": 8, "global_attn_every_n_layers": 3},
+    "mpnet": _SIZES,  # not in the table of families
+}
+
+
+def tiny_config(family="bert", dropout=None, **changes):
+    config = AutoConfig.for_model(family.split(":")[0], **{**FAMILIES[family], **changes})
+    for name, value in config.to_dict().items():
+        if dropout is not None and "dropout" in name and isinstance(value, float | int):
+            setattr(config, name, dropout)
+    return config
+
+
+def tiny_dls(tok, texts=TEXTS, **options):
+    sizes = {"max_seq_len": 48, "valid_pct": 0.1, "device": "cpu"} | ({} if "max_tokens" in options else {"bs": 16})
+    return MLMDataLoaders.from_texts(texts, tok, **(sizes | options))
+
+
+def tiny_learner(tok, family="bert", dropout=None, learner=None, **options):
+    return mlm_learner(tiny_dls(tok, **options), tiny_config(family, dropout), **(learner or {}))
+
+
+def weights(learn):
+    return {name: weight.detach().cpu().clone() for name, weight in learn.hf_model.state_dict().items()}
+
+
+def same_weights(a, b):
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def original_rows(dl):
+    "The unmasked rows of one pass, without padding."
+    rows = (row for x, y in dl for row in torch.where(y == -100, x, y))
+    return [tuple(row[row != dl.vocab.pad_id].tolist()) for row in rows]
+
+
+def logged(run):
+    return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
+
+
+class Watch(Callback):
+    "Keeps the training batches."
+
+    run_valid = False
+
+    def __init__(self):
+        self.seen = []
+
+    def before_batch(self):
+        self.seen.append((self.xb[0].tolist(), self.yb[0].tolist()))
+
+
+class At(Callback):
+    "Calls `action(learn)` once `step` steps are done."
+
+    run_valid = False
+
+    def __init__(self, step, action):
+        self.when, self.action = step, action
+
+    def after_batch(self):
+        if self.learn.state.step == self.when and self.learn.between_steps:
+            self.action(self.learn)

@@ -1,0 +1,216 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import warnings
+from pathlib import Path
+
+import datasets
+import openpyxl
+import pandas as pd
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fasthugs.lm import FasthugsError, FasthugsWarning, fix_html, read_documents
+from fasthugs.text.documents import MAX_DOCUMENT_CHARS
+
+DOCS = ["Café, crème; “brûlée” costs €5.", "null", "NA", 'She said "no"\nand left.', "007", "=SUM(A1) is\ttext, too"]
+LINES = [doc for doc in DOCS if "\n" not in doc]
+
+
+def read(name, content, *args, **options):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(read_documents(name, *args, **options))
+
+
+def table(separator=",", header=("id", "text"), docs=DOCS):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n").writerows([header, *enumerate(docs)])
+    return text.getvalue()
+
+
+TEXT_FORMATS = {
+    "a.txt": ("\n".join(LINES), LINES),
+    "a.md": ("\n\n".join(LINES), LINES),
+    "a.csv": (table(), DOCS),
+    "A.TSV": (table("\t"), DOCS),
+    "a.jsonl": ("\n\n".join(json.dumps({"id": 1, "text": doc}, ensure_ascii=False) for doc in DOCS), DOCS),
+    "a.json": (json.dumps([{"id": 1, "text": doc} for doc in DOCS], ensure_ascii=False, indent=1), DOCS),
+    "lines.json": ("\n".join(json.dumps({"text": doc}, ensure_ascii=False) for doc in DOCS), DOCS),
+}
+
+
+@pytest.mark.parametrize("name", TEXT_FORMATS)
+def test_encodings_and_line_ends_give_the_same_documents(name):
+    content, docs = TEXT_FORMATS[name]
+    for newline in ("\n", "\r\n", "\r"):
+        for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
+            assert read(name, content.replace("\n", newline).encode(encoding)) == docs
+    for encoding in ("cp1252", "utf-16-le", "utf-16-be"):
+        with pytest.warns(FasthugsWarning, match=f"guessed.*{encoding}"):
+            assert read(name, content.encode(encoding)) == docs
+        assert read(name, content.encode(encoding), encoding=encoding) == docs
+
+
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst"])
+def test_compressed_files_and_their_truncation(suffix):
+    compress = {
+        "gz": gzip.compress,
+        "bz2": bz2.compress,
+        "xz": lzma.compress,
+        "zst": lambda b: pa.compress(b, "zstd", asbytes=True),
+    }[suffix]
+    for name, (content, docs) in TEXT_FORMATS.items():
+        assert read(f"{name}.{suffix}", compress(content.encode())) == docs
+    with pytest.raises(FasthugsError, match="Could not read"):
+        read(f"cut.txt.{suffix}", compress(" ".join(map(str, range(9999))).encode())[:-40])
+
+
+def test_a_late_accent_and_another_script_are_not_garbled():
+    with pytest.warns(FasthugsWarning, match="cp1252"):
+        assert read("a.txt", ("plain line\n" * 200_000 + "café").encode("cp1252"))[-1] == "café"
+    russian = ["Съешь же ещё этих мягких французских булок, да выпей чаю.", "Сегодня мы читали книги в библиотеке."] * 5
+    with pytest.warns(FasthugsWarning, match="guessed"):
+        assert read("b.txt", "\n".join(russian).encode("cp1251")) == russian
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        table(";"),
+        table("\t"),
+        table("|"),
+        "sep=;\n" + table(";"),
+        table(header=("ID", " Text ")),
+        table().replace("\n1,", "\n,\n\n1,"),
+        table(docs=DOCS[:2]) + table(docs=DOCS[2:]),
+    ],
+)
+def test_tables_as_people_save_them(content):
+    assert read("a.csv", content) == read("a.csv", content, "text") == DOCS
+
+
+@pytest.mark.parametrize("title", ["Export of 2024\n\n", "Export;\n;\n", "Text\n", "Notes, by the team\nSecond line\n"])
+def test_a_title_above_the_header_is_passed_over_aloud(title):
+    with pytest.warns(FasthugsWarning, match="above the table"):
+        assert read("a.csv", title + table(";")) == DOCS
+
+
+def test_one_column_keeps_unquoted_commas_and_quotes():
+    assert read("a.csv", 'text\nHello, world\n"Hi" she said\nOne, two\n"a, b"') == [
+        "Hello, world",
+        '"Hi" she said',
+        "One, two",
+        "a, b",
+    ]
+    assert read("a.tsv", 'id\ttext\n1\t"Hi" she said\n2\t"open\n3\tplain') == ['"Hi" she said', '"open', "plain"]
+
+
+def test_a_table_without_a_header_keeps_its_first_row():
+    docs = ["The first sentence is here.", "And the second one follows it."]
+    with pytest.warns(FasthugsWarning, match="as text"):
+        assert read("a.csv", f"1,{docs[0]}\n2,{docs[1]}") == read("b.csv", "\n".join(docs)) == docs
+
+
+@given(st.lists(st.text('ab ,;"\n\t|é', min_size=1).filter(str.strip), min_size=1, max_size=8), st.sampled_from(",;\t"))
+def test_whatever_csv_writes_is_read_back(docs, separator):
+    assert read("a.csv", table(separator, docs=docs)) == docs
+
+
+def test_large_cells_and_long_arrays():
+    large = "word " * 1_000_000
+    assert read("a.csv", table(docs=[large, "b\n" * 3000, "c"])) == [large, "b\n" * 3000, "c"]
+    assert csv.field_size_limit() == 131072
+    docs = [f"document é {i}" for i in range(100_000)] + [large]
+    assert read("a.json", json.dumps([{"n": 1.5, "ok": True, "text": doc} for doc in docs])) == docs
+
+
+def test_a_document_beyond_the_limit_is_refused():
+    with pytest.raises(FasthugsError, match="line 2 holds a document of more than"):
+        read("a.txt", "short\n" + "x" * (MAX_DOCUMENT_CHARS + 5))
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("a.jsonl", b'{"text": "one"}\n\n{"text": "cut\n{"text": "two"}'),
+        ("a.jsonl", b'{"text": "one"}\n\n{"txt": "x"}\n{"text": "two"}'),
+        ("a.jsonl", b'{"text": "one"}\n\n{"text": {"a": 1}}\n{"text": "two"}'),
+        ("a.jsonl", b'{"text": "one"}\n\n{"text": "\\ud83d"}\n{"text": "two"}'),
+        ("a.csv", b"id,text\n1,one\n2,too,many\n3,two"),
+        ("a.csv", b"id,text\n1,one\n2\n3,two"),
+        ("a.csv", b'id,text\n1,one\n2,"open\n3,two'),
+        ("a.txt", b"\xef\xbb\xbfone\n\nbad \xff byte\ntwo"),
+    ],
+)
+def test_a_broken_record_is_named_or_counted(name, content):
+    with pytest.raises(FasthugsError, match=f"{name}, line 3: .*skip_broken"):
+        read(name, content)
+    with pytest.warns(FasthugsWarning, match="Skipped 1 broken"):
+        assert read(name, content, skip_broken=True) == ["one", "two"]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl", "a.bin", "a.parquet", "a.xlsx", "a.arrow"])
+def test_a_binary_file_is_refused(name):
+    with pytest.raises(FasthugsError, match="binary|Could not read"):
+        read(name, b"\x89PNG\r\n\x1a\n" + bytes(range(256)) * 20)
+
+
+def test_columns_are_listed_when_in_doubt():
+    content = "question,answer\nWhy is the sky blue?,Air scatters blue light."
+    with pytest.raises(FasthugsError, match="'question', 'answer'"):
+        read("a.csv", content)
+    with pytest.raises(FasthugsError, match="no column 'anser'.*did you mean 'answer'"):
+        read("a.csv", content, "anser")
+    assert read("a.csv", content, ("Question", "answer")) == [("Why is the sky blue?", "Air scatters blue light.")]
+
+
+def test_columnar_sources():
+    frame = pd.DataFrame({"id": range(len(DOCS)), "Text": DOCS})
+    dataset = datasets.Dataset.from_pandas(frame)
+    frame.to_parquet("a.parquet")
+    frame.to_feather("a.arrow")
+    dataset.save_to_disk("saved")
+    Path("b.parquet.gz").write_bytes(gzip.compress(Path("a.parquet").read_bytes()))
+    sources = [frame, frame["Text"], dataset, dataset.to_iterable_dataset(), pa.table(frame), iter(DOCS)]
+    for source in [*sources, "a.parquet", "b.parquet.gz", "a.arrow", "saved"]:
+        assert list(read_documents(source)) == DOCS
+    with pytest.warns(FasthugsWarning, match="2 record"):
+        assert list(read_documents(pd.DataFrame({"text": ["a", None, " "]}))) == ["a"]
+
+
+def test_excel_reads_every_sheet_with_the_column():
+    book = openpyxl.Workbook()
+    for row in [["Report"], [], ["id", "Text"], [1, DOCS[0]], [], [2, 1984]]:
+        book.active.append(row)
+    book.create_sheet("notes").append(["These are the notes of the team."])
+    more = book.create_sheet("more")
+    more["B2"], more["B3"] = "text", DOCS[3]
+    book.save("a.xlsx")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert list(read_documents("a.xlsx")) == [DOCS[0], "1984", DOCS[3]]
+    assert any("'notes'" in str(warning.message) for warning in caught)
+
+
+def test_folders_globs_and_lists():
+    for name in ["c/b.txt", "c/sub/a.TXT", "c/.hidden.txt", "c/.ipynb_checkpoints/b.txt", "c/[1].txt"]:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(name)
+    assert list(read_documents("c")) == ["c/[1].txt", "c/b.txt", "c/sub/a.TXT"]
+    assert list(read_documents(["c/b*.txt", Path("c/sub"), "c/[1].txt"])) == ["c/b.txt", "c/sub/a.TXT", "c/[1].txt"]
+    Path("c/photo.png").write_bytes(b"\0")
+    with pytest.warns(FasthugsWarning, match="photo.png"):
+        assert len(list(read_documents("c"))) == 3
+    with pytest.raises(FileNotFoundError, match="gone.txt"):
+        list(read_documents(["c/b.txt", "gone.txt"]))
+
+
+def test_rules_clean_and_drop():
+    with pytest.warns(FasthugsWarning, match="1 record"):
+        rules = [fix_html, lambda text: None if "spam" in text else text]
+        assert list(read_documents(["fish<br />chips", "spam"], rules=rules)) == ["fish\nchips"]
