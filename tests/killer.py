@@ -9,6 +9,8 @@ import sys
 import threading
 from pathlib import Path
 
+from transformers import BertForMaskedLM, BertTokenizer  # noqa: F401
+
 from fasthugs.cli import commands  # noqa: F401
 from fasthugs.cli.main import main
 from fasthugs.train import checkpoints, log_files, snapshot

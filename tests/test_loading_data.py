@@ -157,7 +157,10 @@ def test_copies_and_windows_stay_on_one_side(tok):
 
 
 def test_corpora_are_mixed_by_weight(tok):
-    sources = [[f"the {'a ' * (i % 30)}{'b ' * (i // 30)}" for i in range(600)], [f"if {'b ' * (i % 7)}{'a ' * (i // 7)}" for i in range(30)]]
+    sources = [
+        [f"the {'a ' * (i % 30)}{'b ' * (i // 30)}" for i in range(600)],
+        [f"if {'b ' * (i % 7)}{'a ' * (i // 7)}" for i in range(30)],
+    ]
     dls = MLMDataLoaders.from_source(sources, tok, weights=[1, 3], valid_pct=0, max_tokens=200, max_seq_len=64)
     epochs = [original_rows(dls.train) for _ in range(12)]
     is_small = {row: row[1] == tok.convert_tokens_to_ids("if") for rows in epochs for row in rows}

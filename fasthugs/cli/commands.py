@@ -63,7 +63,7 @@ def pretrain(settings: Settings) -> int:
         "revision": hub["revision"] if tokenizer == settings["model"] else None,
     }
     dls = lm.MLMDataLoaders.from_files(settings["data"], tokenizer, device=choose_device(run["device"]), **data)
-    learn = lm.mlm_learner(dls, settings["model"], pretrained=not settings["scratch"], **hub)
+    learn = lm.mlm_learner(dls, settings["model"], pretrained=not settings["scratch"], fast=settings["fast"], **hub)
     return _EXIT_CODES.get(learn.pretrain(settings["out"], **run).stop_reason, 0)
 
 

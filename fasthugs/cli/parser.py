@@ -120,6 +120,7 @@ def parser_for(command: str) -> _Parser:
             )
             parser.flag("scratch", bool, "take only the model's architecture, and start from random weights")
             parser.flag("tokenizer", str, "a tokenizer other than the model's own")
+            parser.flag("fast", bool, "use the exact fast paths; --no-fast runs the stock forward pass", True)
             parser.options(RunSettings)
             parser.options(DataOptions)
         case "evaluate":

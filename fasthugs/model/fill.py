@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..errors import FasthugsError
+from .targets import Targets
 from .wrapper import MLMModel
 from ..options import check_counts
 from ..text.ragged import Ragged
@@ -33,7 +34,7 @@ def mask_probabilities(model: MLMModel, text: str) -> tuple[Tensor, Tensor]:
         raise FasthugsError(f"The text has {len(x):,} tokens and the model takes {model.max_length:,}; shorten it.")
     device, was_training = model.hf_model.device, model.hf_model.training
     try:
-        logits = model.eval()(x[None].to(device), (x == vocab.mask_id).nonzero()[:, 0].to(device))
+        logits = model.eval()(x[None].to(device), Targets.where(x[None] == vocab.mask_id).to(device))
     finally:
         model.train(was_training)
     return x, logits.float().softmax(-1).cpu()

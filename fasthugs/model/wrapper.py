@@ -5,20 +5,33 @@
 # %% auto #0
 __all__ = ['MLMModel']
 
-# %% ../../nbs/model/wrapper.ipynb #b6769220
+# %% ../../nbs/model/wrapper.ipynb #ea3f6fb3
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ..data.transforms import too_long_error
 from ..hub import usable_length
-from .families import family_of
+from .deferred import DeferredLogits
+from .encoders import Inputs
+from .families import family_of, is_untouched
+from .kernels import is_plain_cpu
 from .loading import Origin
+from .targets import Targets
 from ..text.vocab import Vocab
 
-# %% ../../nbs/model/wrapper.ipynb #15f4792b
+# %% ../../nbs/model/wrapper.ipynb #a2ee4ed1
+@cache
+def _compiled(layer: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    "One layer's code serves all layers, and with dynamic shapes all batches."
+    return torch.compile(layer, dynamic=True)
+
+
 class MLMModel(nn.Module):
     "Wraps `hf_model`, and works out attention masks and segment ids from the ids."
 
@@ -29,6 +42,13 @@ class MLMModel(nn.Module):
         self.hf_model, self.vocab, self.origin, self.pairs, self.fast = hf_model, vocab, origin or Origin(), pairs, fast
         self.max_length = usable_length(hf_model.config)
         self.autocast: torch.dtype | None = None
+        self.compiles_layers = False
+
+    @property
+    def encoder(self) -> Callable[[Any, Inputs], Tensor] | None:
+        "The fast encoder, if one can be used right now."
+        family = family_of(self.hf_model)
+        return family.encoder if self.fast and family and family.encoder and is_untouched(self.hf_model) else None
 
     def segments(self, x: Tensor) -> Tensor | None:
         "Segment ids for rows of pairs: 1 after the separator in the middle."
@@ -43,25 +63,38 @@ class MLMModel(nn.Module):
         separators = (x == frame.pair[1][-1]).long()
         return ((separators.cumsum(1) - separators > 0) & (x != self.vocab.pad_id)).long()
 
-    def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
-        "Logits `[targets, vocab]` at `positions` of the flattened `x`; without them, `[rows, length, vocab]`."
+    def forward(self, x: Tensor, targets: Targets | None = None, defer: bool = False) -> Any:
+        "Logits `[targets, vocab]`, or `[rows, length, vocab]` without `targets`. `defer` allows `DeferredLogits`."
         if self.max_length and x.shape[1] > self.max_length:
             raise too_long_error(x.shape[1], self.max_length)
         with torch.autocast(x.device.type, self.autocast) if self.autocast else nullcontext():
-            return self._logits(x, positions)
+            if targets is None or not len(targets.positions) or not (encoder := self.encoder):
+                return self._stock_logits(x, targets)
+            decoder = self.hf_model.get_output_embeddings()
+            sparse = x.is_cpu and decoder.weight is self.hf_model.get_input_embeddings().weight
+            features = encoder(
+                self.hf_model, Inputs(x, x != self.vocab.pad_id, self.segments(x), targets, self._run_layer, sparse)
+            )
+            return DeferredLogits(features, decoder) if defer and is_plain_cpu(features) else decoder(features)
 
-    def _logits(self, x: Tensor, positions: Tensor | None) -> Tensor:
+    def _run_layer(self, code: Callable[..., Tensor], layer: nn.Module, *args: Any) -> Tensor:
+        code = _compiled(code) if self.compiles_layers and self.training else code
+        if self.training and getattr(layer, "gradient_checkpointing", False):
+            return checkpoint(code, layer, *args, use_reentrant=False)
+        return code(layer, *args)
+
+    def _stock_logits(self, x: Tensor, targets: Targets | None) -> Tensor:
         inputs = {"input_ids": x, "attention_mask": (x != self.vocab.pad_id).long()}
         if (segments := self.segments(x)) is not None:
             inputs["token_type_ids"] = segments
-        if positions is None:
+        if targets is None:
             return self.hf_model(**inputs)[0]
         if not (self.fast and family_of(self.hf_model)):
-            return self.hf_model(**inputs)[0].flatten(0, 1)[positions]
+            return targets.pick(self.hf_model(**inputs)[0])
 
         def gather(module: nn.Module, args: Any, output: Any) -> Any:
-            targets = output[0].flatten(0, 1).index_select(0, positions)[None]
-            return (targets, *output[1:]) if isinstance(output, tuple) else type(output)(last_hidden_state=targets)
+            picked = targets.pick(output[0])[None]
+            return (picked, *output[1:]) if isinstance(output, tuple) else type(output)(last_hidden_state=picked)
 
         with self.hf_model.base_model.register_forward_hook(gather):  # removed again, so `hf_model` stays stock
             return self.hf_model(**inputs)[0].squeeze(0)

@@ -24,6 +24,7 @@ from ..data.transforms import MLMTokensLabels
 from ..errors import FasthugsError
 from ..folders import PathLike
 from ..hub import Hub
+from ..model.deferred import DeferredLogits
 from ..model.export import push_to_hub, save_pretrained
 from ..model.families import parameter_groups
 from ..model.fill import fill_mask, mask_probabilities
@@ -42,6 +43,8 @@ from .state import TrainingState
 class MLMLearner(ResumableLearner):
     "Trains an `MLMModel`; `mlm_learner` builds one."
 
+    _pred: Any = None
+
     def __init__(self, dls: Any, model: MLMModel, cbs: Any = None, **kwargs: Any) -> None:
         super().__init__(dls, model, cbs=[GatherTargets, *L(cbs)], **kwargs)
         self.facts: dict[str, Any] = {}  # about the last run, for the model card
@@ -58,7 +61,30 @@ class MLMLearner(ResumableLearner):
 
     def batch_hits(self) -> Tensor:
         "How many of the current targets are the model's first guess."
-        return (self.pred.argmax(-1) == self.yb[0]).sum()
+        hits = self._pred.hits if isinstance(self._pred, DeferredLogits) else None
+        return (self.pred.argmax(-1) == self.yb[0]).sum() if hits is None else hits
+
+    @property
+    def pred(self) -> Any:
+        "The current logits. The loss can do without them, so they may be computed only now."
+        if isinstance(self._pred, DeferredLogits):
+            self._pred = self._pred.tensor(weights_changed=self.state.step > self._pred_step)
+        return self._pred
+
+    @pred.setter
+    def pred(self, logits: Any) -> None:
+        self._pred, self._pred_step = logits, self.state.step
+
+    def _do_one_batch(self) -> None:
+        self.pred = None  # frees the last batch's
+        self.pred = self.model(*self.xb, defer=type(self.loss_func) is MLMLoss and not self.loss_func.label_smoothing)
+        self("after_pred")
+        is_deferred = isinstance(self._pred, DeferredLogits)
+        self.loss_grad = self._pred.cross_entropy(*self.yb) if is_deferred else self.loss_func(self.pred, *self.yb)
+        self.loss = self.loss_grad.clone()
+        self("after_loss")
+        if self.training:
+            self._do_grad_opt()
 
     def fit(self, n_epoch: int, *args: Any, **kwargs: Any) -> None:
         self.facts = {}

@@ -10,6 +10,7 @@ import copy
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import fastai.callback.schedule  # noqa: F401  (attaches `fit_one_cycle` and `lr_find` to `Learner`)
@@ -104,7 +105,8 @@ _LOOP_ATTRIBUTES = (
     "n_iter",
     "xb",
     "yb",
-    "pred",
+    "_pred",
+    "_pred_step",
     "loss",
     "training",
     "batch_tokens",
@@ -139,6 +141,18 @@ class ResumableLearner(Learner):
     def device(self) -> torch.device:
         "Where the model trains: the device of `dls`."
         return torch.device(getattr(self.dls, "device", None) or "cpu")
+
+    def __call__(self, event_name: Any) -> None:
+        # fastai has every callback search itself, the learner and the model for every event, which shows in a small step.
+        for name in [event_name] if isinstance(event_name, str) else event_name:
+            for cb in sorted(self.cbs, key=attrgetter("order")):
+                if (
+                    name == "after_fit"
+                    or hasattr(type(cb), name)
+                    or name in vars(cb)
+                    or type(cb).__call__ is not Callback.__call__
+                ):
+                    cb(name)
 
     def find_cb(self, kind: type[CB]) -> CB | None:
         "The callback of this `kind`, if there is one."

@@ -63,7 +63,7 @@ class TargetAccuracy(TargetMean):
     name = "accuracy"
 
     def batch_total(self, learn: Any) -> float:
-        return (learn.pred.argmax(-1) == learn.yb[0]).sum().item()
+        return learn.batch_hits().item()
 
 
 class TargetPerplexity(TargetMean):

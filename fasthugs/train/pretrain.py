@@ -95,11 +95,12 @@ def _recomputing(hf_model: Any) -> Iterator[None]:
         raise FasthugsError(
             f"{type(hf_model).__name__} has no gradient checkpointing; lower bs and raise accumulate instead."
         )
-    hf_model.gradient_checkpointing_enable({"use_reentrant": False})
+    hf_model.activation_checkpointing_enable()
+    hf_model.disable_input_require_grads()  # a hook that only reentrant checkpoints need
     try:
         yield
     finally:
-        hf_model.gradient_checkpointing_disable()
+        hf_model.activation_checkpointing_disable()
 
 
 def pretrain(learn: Any, out: PathLike, settings: RunSettings, cbs: Any = None) -> None:
@@ -133,8 +134,14 @@ def pretrain(learn: Any, out: PathLike, settings: RunSettings, cbs: Any = None) 
                     "This learner's loss function has no label_smoothing; set it on the loss function itself."
                 )
             stack.enter_context(_replacing(learn.loss_func, "label_smoothing", settings.label_smoothing))
-        if settings.gradient_checkpointing and not learn.hf_model.is_gradient_checkpointing:
+        if settings.gradient_checkpointing and not learn.hf_model.is_activation_checkpointing:
             stack.enter_context(_recomputing(learn.hf_model))
+        if settings.compile:
+            if not learn.model.encoder:
+                raise FasthugsError(
+                    "compile needs the fast path of an unchanged BERT, RoBERTa, XLM-R or ModernBERT; leave it off."
+                )
+            stack.enter_context(_replacing(learn.model, "compiles_layers", True))
         # `RunLength` ends the run; the epochs only have to be enough.
         learn.fit(
             10**9, settings.lr, settings.wd, [*ours, *(cb for cb in extra if cb not in set_aside)], reset_opt=True

@@ -46,6 +46,7 @@ def resolved_config(learn: Any, settings: RunSettings) -> dict[str, Any]:
     model = {
         "model": _located(origin.name),
         "scratch": not origin.pretrained,
+        "fast": learn.model.fast,
         "revision": origin.revision,
         "trust_remote_code": dl.vocab.hub.trust_remote_code,
     }

@@ -60,6 +60,7 @@ class RunSettings:
     precision: str = option("auto", "'fp32', 'tf32', 'bf16' or 'fp16'; 'auto' is mixed on CUDA and fp32 elsewhere")
     device: Any = option("auto", "'cpu', 'cuda', 'cuda:1' or 'mps'", str)
     gradient_checkpointing: bool = option(False, "recompute activations to save memory")
+    compile: bool = option(False, "compile the layers with torch.compile")
     train_metrics: bool = option(True, "log the accuracy of training batches")
     tensorboard: bool = option(False, "also log to TensorBoard, in the run folder")
 

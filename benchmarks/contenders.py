@@ -1,0 +1,134 @@
+"fasthugs and transformers' Trainer, set up to do the same job."
+
+import random
+from dataclasses import dataclass
+from tempfile import TemporaryDirectory
+
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForMaskedLM,
+    AutoTokenizer,
+    DataCollatorForLanguageModeling,
+    PrinterCallback,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
+from transformers.trainer_pt_utils import get_length_grouped_indices
+
+from fasthugs.lm import Callback, MLMDataLoaders, mlm_learner, read_documents
+
+LENGTH = 256
+BATCHINGS = ["concatenated", "length-grouped", "line-by-line"]
+
+
+@dataclass(frozen=True)
+class Job:
+    corpus: str
+    model: str  # a folder with a config and a tokenizer
+    tokens: int  # real tokens a step
+    steps: int
+    device: str = "cpu"
+    compile: bool = False
+    lr: float = 1e-4
+
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.device == "cuda" else "fp32"
+
+
+def peer_rows(texts, tok, batching: str, tokens: int) -> tuple[list[dict], int]:
+    "The peer's rows in the order it trains on them, and the batch size that gives it about `tokens` a step."
+    documents = tok(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+    if batching == "concatenated":
+        stream = [token for document in documents for token in (*document, tok.sep_token_id)]
+        documents = [stream[: len(stream) - len(stream) % (LENGTH - 2)]]
+    rows = [
+        [tok.cls_token_id, *ids[start : start + LENGTH - 2], tok.sep_token_id]
+        for ids in documents
+        for start in range(0, len(ids), LENGTH - 2)
+    ]
+    bs, generator = round(tokens * len(rows) / sum(map(len, rows))), random.Random(0)
+    generator.shuffle(rows)
+    if batching == "length-grouped":
+        # Trainer's own grouping. It starts with the longest batches, so they are shuffled to make a short run typical.
+        order = get_length_grouped_indices(list(map(len, rows)), bs, generator=torch.Generator().manual_seed(0))
+        batches = [order[start : start + bs] for start in range(0, len(order) - bs + 1, bs)]
+        rows = [rows[index] for batch in generator.sample(batches, len(batches)) for index in batch]
+    return [{"input_ids": row} for row in rows], bs
+
+
+def run_peer(job: Job, batching: str, after_step, model=None, texts=None) -> None:
+    "`after_step(tokens)` is called after each optimizer step."
+    tok, counts = AutoTokenizer.from_pretrained(job.model), []
+    rows, bs = peer_rows(texts or read_documents(job.corpus), tok, batching, job.tokens)
+    if model is None:
+        config = AutoConfig.from_pretrained(job.model)
+        config.sparse_prediction = True  # read by ModernBERT only
+        model = AutoModelForMaskedLM.from_config(config, attn_implementation="sdpa", dtype=torch.float32)
+    collator = DataCollatorForLanguageModeling(tok)
+
+    def collate(examples):
+        counts.append(sum(len(example["input_ids"]) for example in examples))
+        return collator(examples)
+
+    class AfterStep(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            after_step(counts.pop(0))
+
+    with TemporaryDirectory() as out:
+        on_cuda = job.device == "cuda"
+        arguments = TrainingArguments(
+            out,
+            per_device_train_batch_size=bs,
+            max_steps=job.steps,
+            train_sampling_strategy="sequential",
+            optim="adamw_torch_fused",
+            learning_rate=job.lr,
+            warmup_steps=round(0.06 * job.steps),
+            weight_decay=0.01,
+            adam_beta2=0.98,
+            adam_epsilon=1e-6,
+            use_cpu=not on_cuda,
+            bf16=on_cuda,
+            tf32=on_cuda or None,
+            torch_compile=job.compile,
+            dataloader_pin_memory=on_cuda,
+            save_strategy="no",
+            logging_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        trainer = Trainer(model, arguments, collate, rows, callbacks=[AfterStep()])
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+
+
+def our_learner(job: Job, pretrained: bool = False, valid_pct: float = 0):
+    dls = MLMDataLoaders.from_files(
+        job.corpus, job.model, max_seq_len=LENGTH, max_tokens=job.tokens, valid_pct=valid_pct, device=job.device
+    )
+    learn = mlm_learner(dls, pretrained=pretrained)
+    learn.say = lambda message: None
+    return learn
+
+
+def run_ours(job: Job, learn, after_step) -> None:
+    class AfterStep(Callback):
+        order, run_valid = 99, False
+
+        def after_batch(self):
+            after_step(self.learn.batch_tokens)
+
+    with TemporaryDirectory() as out:
+        learn.pretrain(
+            out,
+            steps=job.steps,
+            lr=job.lr,
+            schedule="linear",
+            precision=job.precision,
+            compile=job.compile,
+            restore_best=False,
+            cbs=AfterStep,
+        )
