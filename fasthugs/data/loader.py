@@ -64,7 +64,7 @@ class PassBatches:
     dl: "ShuffledSortedDL"
     order: Pass
     number: int
-    seed: int
+    mask_seed: int
 
     def __len__(self) -> int:
         return len(self.order)
@@ -73,8 +73,8 @@ class PassBatches:
         "The rows of a batch, and the key of each."
         slots, mixture = self.order[index], self.dl.plan.mixture
         rows = mixture.rows_in(slots, self.dl.seed, self.number) if mixture else slots
-        ascending = np.argsort(rows, kind="stable")
-        return rows[ascending], random_bits(derive(self.seed, "masks"), slots[ascending])
+        ascending = rows.argsort(kind="stable")
+        return rows[ascending], random_bits(self.mask_seed, slots[ascending])
 
     def __getitem__(self, index: int) -> Batch:
         return self.dl.make_batch(*self.rows(index))
@@ -186,7 +186,9 @@ class ShuffledSortedDL(SortedDL):
     def one_pass(self, number: int, purpose: str = "train") -> PassBatches:
         "Pass `number` of those made for `purpose`."
         seed = derive(self.seed, purpose, number)
-        return PassBatches(self, self.plan.order.one_pass(seed if self.shuffle else None), number, seed)
+        return PassBatches(
+            self, self.plan.order.one_pass(seed if self.shuffle else None), number, derive(seed, "masks")
+        )
 
     def look(self) -> PassBatches:
         "A pass that has not been seen, and that training will not use."
@@ -194,7 +196,12 @@ class ShuffledSortedDL(SortedDL):
         return self.one_pass(self.passes_looked, "look")
 
     def __iter__(self) -> Iterator[Batch]:
-        return (to_device(batch, self.device) if self.device else batch for batch in self.look().starting_at(0))
+        batches = self.look().starting_at(0)
+        return (
+            batches
+            if self.device is None or self.device.type == "cpu"
+            else (to_device(batch, self.device) for batch in batches)
+        )
 
     def get_idxs(self) -> list[int]:
         "The rows of a fresh pass, in order."

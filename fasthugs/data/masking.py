@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from .randomness import random_bits, uniform
+from .randomness import as_uniform, random_bits, uniform
 from ..errors import FasthugsError
 
 # %% ../../nbs/data/masking.ipynb #56963704
 IGNORE = -100  # the label wherever there is no target
-_BUDGET, _ORDER, _ROUNDING, _SPANS, _ACTION, _REPLACEMENT, _USER = range(1, 8)  # independent streams
+_BUDGET, _ORDER, _ROUNDING, _SPANS, _HIDING, _USER = _STREAMS = np.arange(6)  # independent of each other
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Draw:
         "How many targets each row gets."
         available = self.maskable.sum(1)
         return np.minimum(
-            np.maximum((available * self.rate + uniform(self.keys, _BUDGET)).astype(np.int64), 1), available
+            np.maximum((available * self.rate + as_uniform(self._streams[_BUDGET])).astype(np.int64), 1), available
         )
 
     @cached_property
@@ -46,10 +46,11 @@ class Draw:
 
     def noise(self, stream: int = 0) -> np.ndarray:
         "A number from 0 up to 1 for each position; with these a strategy of your own is repeatable too."
-        return uniform(self._stream(_USER + stream)[:, None], np.arange(self.ids.shape[1]))
+        return uniform(random_bits(self._streams[_USER], stream)[:, None], np.arange(self.ids.shape[1]))
 
-    def _stream(self, stream: int) -> np.ndarray:
-        return random_bits(random_bits(self.keys, 0), stream)
+    @cached_property
+    def _streams(self) -> np.ndarray:
+        return random_bits(self.keys, _STREAMS[:, None])
 
 # %% ../../nbs/data/masking.ipynb #ebb6702b
 _COLUMN_BITS = np.uint64((1 << 24) - 1)
@@ -58,14 +59,16 @@ _COLUMN_BITS = np.uint64((1 << 24) - 1)
 def _first_in_order(draw: Draw, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     "The `budget` maskable positions lowest in `order`, and the column of the last of them."
     columns = np.arange(draw.ids.shape[1], dtype=np.uint64)
-    order = np.where(draw.maskable, order & ~_COLUMN_BITS, ~_COLUMN_BITS) | columns
-    cut = np.take_along_axis(np.sort(order, 1), np.maximum(draw.budget - 1, 0)[:, None], 1)
+    order = order & ~_COLUMN_BITS
+    order[~draw.maskable] = ~_COLUMN_BITS
+    order |= columns
+    cut = np.sort(order, 1)[np.arange(len(order)), draw.budget - 1, None]
     return (order <= cut) & draw.maskable, (cut & _COLUMN_BITS).astype(np.int64)
 
 
 def _shuffled(draw: Draw, groups: np.ndarray) -> np.ndarray:
     "An order in which the `groups` come at random, and each one's tokens from left to right."
-    return random_bits(draw._stream(_ORDER)[:, None], groups)
+    return random_bits(draw._streams[_ORDER][:, None], groups)
 
 
 def token_targets(draw: Draw) -> np.ndarray:
@@ -77,7 +80,7 @@ def _whole_words(draw: Draw, groups: np.ndarray) -> np.ndarray:
     chosen, last = _first_in_order(draw, _shuffled(draw, groups))
     cut_word = (draw.words == np.take_along_axis(draw.words, last, 1)) & draw.maskable
     taken = (chosen & cut_word).sum(1)
-    keep = (uniform(draw.keys, _ROUNDING) * cut_word.sum(1) < taken) | (taken == draw.budget)
+    keep = (as_uniform(draw._streams[_ROUNDING]) * cut_word.sum(1) < taken) | (taken == draw.budget)
     return np.where(cut_word, keep[:, None], chosen)
 
 
@@ -89,7 +92,7 @@ def word_targets(draw: Draw) -> np.ndarray:
 def span_targets(draw: Draw, p: float = 0.2, longest: int = 10) -> np.ndarray:
     "Runs of whole words with geometric lengths, 3.8 words on average, as in SpanBERT."
     count = int(draw.words[:, -1].max()) + 1
-    chance = uniform(draw._stream(_SPANS)[:, None], np.arange(count)) * (1 - (1 - p) ** longest)
+    chance = uniform(draw._streams[_SPANS][:, None], np.arange(count)) * (1 - (1 - p) ** longest)
     ends = np.cumsum(1 + (np.log1p(-chance) / np.log(1 - p)).astype(np.int64), 1)
     starts = np.zeros((len(ends), count + 1), bool)
     np.put_along_axis(starts, np.minimum(ends, count), True, 1)
@@ -119,13 +122,14 @@ def hide(
     draw: Draw, targets: np.ndarray, mask_id: int, replacements: np.ndarray, mask_share: float, random_share: float
 ) -> tuple[np.ndarray, np.ndarray]:
     "The model's input and its labels: each target is masked, replaced by one of `replacements`, or kept."
-    rows, columns = np.nonzero(targets)
-    answers = draw.ids[rows, columns]
-    action = uniform(draw._stream(_ACTION)[rows], columns)
-    others = replacements[random_bits(draw._stream(_REPLACEMENT)[rows], columns) % len(replacements)]
-    x, y = draw.ids.copy(), np.full_like(draw.ids, IGNORE)
-    x[rows, columns] = np.where(
-        action < mask_share, mask_id, np.where(action < mask_share + random_share, others, answers)
-    )
-    y[rows, columns] = answers
-    return x, y
+    places = targets.ravel().nonzero()[0]
+    rows = places // targets.shape[1]
+    bits = random_bits(draw._streams[_HIDING][rows], places - rows * targets.shape[1])
+    x, y = draw.ids.flatten(), np.full(targets.size, IGNORE)
+    y[places] = x[places]
+    action = as_uniform(bits)  # from the high bits; the low ones choose the replacement
+    replaced = action < mask_share + random_share
+    x[places[replaced]] = mask_id
+    replaced &= action >= mask_share
+    x[places[replaced]] = replacements[bits[replaced] % len(replacements)]
+    return x.reshape(targets.shape), y.reshape(targets.shape)

@@ -65,10 +65,10 @@ class Pass:
 
     def __getitem__(self, index: int) -> np.ndarray:
         order, batch = self.order, self.batches[index]
-        band = np.searchsorted(order.first_batch, batch, "right") - 1
+        band = order.first_batch.searchsorted(batch, "right") - 1
         rows = self.rows[order.bands[band] : order.bands[band + 1]]
         if self.seed is not None:
-            rows = rows[np.argsort(random_bits(self.seed, rows))]
+            rows = rows[random_bits(self.seed, rows).argsort()]
         start = (batch - order.first_batch[band]) * order.batch_sizes[band]
         return rows[start : start + order.batch_sizes[band]].astype(np.int64)
 

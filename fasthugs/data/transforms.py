@@ -152,7 +152,7 @@ class MLMTokensLabels(ItemTransform):
         x, y = hide(
             draw, targets, vocab.mask_id, vocab.ordinary_ids, options.mask_token_prob, options.random_token_prob
         )
-        return tuple(torch.from_numpy(part).view(batch.ids.shape).to(batch.ids.device) for part in (x, y))
+        return tuple(torch.as_tensor(part.reshape(batch.ids.shape), device=batch.ids.device) for part in (x, y))
 
     def decodes(self, batch: Any) -> Any:
         x, y = batch

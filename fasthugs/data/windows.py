@@ -40,7 +40,7 @@ class Windows:
 
     def take(self, rows: np.ndarray) -> Ragged:
         "The ids of `rows`."
-        index = np.searchsorted(self.first_row, rows, "right") - 1
+        index = self.first_row.searchsorted(rows, "right") - 1
         starts = self.store.offsets[self.documents[index]] + (rows - self.first_row[index]) * self.room
         tokens = self.store.tokens
         return Ragged.of(
@@ -132,6 +132,8 @@ class Rows:
 
     def take(self, rows: np.ndarray) -> Ragged:
         "The unframed ids of `rows`, which are in ascending order."
+        if len(self.parts) == 1:
+            return self.parts[0].take(rows)
         cuts = np.searchsorted(rows, self.first_row)
         return Ragged.concat(
             [

@@ -45,22 +45,18 @@ class Frame:
 
     def apply(self, rows: Ragged) -> Ragged:
         "Frame every row."
-        (opening, closing), (pair_opening, middle, pair_closing) = self.single, self.pair
-        places: list[int] = []
-        values: list[int] = []
-        start = 0
-        for length, split in zip(rows.lengths.tolist(), rows.splits.tolist()):
-            parts = (
-                ((0, opening), (length, closing))
+        opening, closing, pair_opening, middle, pair_closing = (
+            np.array(part, np.int64) for part in self.single + self.pair
+        )
+        pieces = [rows.ids[:0]]
+        for row, split in zip(rows, rows.splits.tolist()):
+            pieces += (
+                (opening, row, closing)
                 if split == NO_PAIR
-                else ((0, pair_opening), (split, middle), (length, pair_closing))
+                else (pair_opening, row[:split], middle, row[split:], pair_closing)
             )
-            for offset, tokens in parts:
-                places += [start + offset] * len(tokens)
-                values += tokens
-            start += length
         lengths = rows.lengths + np.where(rows.splits == NO_PAIR, self.size(), self.size(pair=True))
-        return Ragged(np.insert(rows.ids, places, values), lengths, np.full(len(rows), NO_PAIR))
+        return Ragged(np.concatenate(pieces), lengths, np.full(len(rows), NO_PAIR))
 
     def strip(self, ids: list[int]) -> list[int]:
         "`ids` without the frame of a single text, if they have it."

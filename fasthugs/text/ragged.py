@@ -47,8 +47,8 @@ class Ragged:
         return len(self.lengths)
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        ends = np.cumsum(self.lengths).tolist()
-        return (self.ids[start:end] for start, end in zip([0, *ends], ends))
+        ids, ends = self.ids, self.lengths.cumsum().tolist()
+        return iter([ids[start:end] for start, end in zip([0, *ends], ends)])
 
     def padded(self, pad_id: int) -> np.ndarray:
         "The rows as a matrix, padded on the right."
