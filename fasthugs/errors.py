@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from .rank import is_leader
+
 # %% ../nbs/errors.ipynb #579574b9
 class FasthugsError(ValueError):
     "Bad input, described in a sentence that names the cause and the mend."
@@ -31,8 +33,9 @@ class FasthugsWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    "Issue a `FasthugsWarning`."
-    warnings.warn(message, FasthugsWarning, stacklevel=2)
+    "Issue a `FasthugsWarning`, once for all ranks."
+    if is_leader():
+        warnings.warn(message, FasthugsWarning, stacklevel=2)
 
 # %% ../nbs/errors.ipynb #c9fc0074
 def suggestion(name: str, known: Iterable[str]) -> str:

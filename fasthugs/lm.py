@@ -7,9 +7,9 @@ __all__ = ['MLMTokenizer', 'AddSpecialTokens', 'MLMTokensLabels', 'ShuffledSorte
            'read_documents', 'prepare', 'list_cache', 'clear_cache', 'train_tokenizer', 'extend_tokenizer',
            'mlm_learner', 'MLMLearner', 'evaluate', 'TrainingState', 'FasthugsError', 'FasthugsWarning',
            'Checkpointing', 'RunLength', 'RunLog', 'SafeStep', 'Schedule', 'StopOnSignal', 'TokenAccumulation',
-           'ValidateEvery', 'Datasets', 'DataBlock', 'ColReader', 'RandomSplitter', 'fix_html', 'load_learner',
-           'Callback', 'CSVLogger', 'EarlyStoppingCallback', 'GradientClip', 'ReduceLROnPlateau', 'SaveModelCallback',
-           'ShowGraphCallback']
+           'ValidateEvery', 'Hogwild', 'launch', 'Datasets', 'DataBlock', 'ColReader', 'RandomSplitter', 'fix_html',
+           'load_learner', 'Callback', 'CSVLogger', 'EarlyStoppingCallback', 'GradientClip', 'ReduceLROnPlateau',
+           'SaveModelCallback', 'ShowGraphCallback']
 
 # %% ../nbs/lm.ipynb #5ddbbf7c
 import warnings
@@ -37,6 +37,8 @@ from .text.extend import extend_tokenizer
 from .text.new_tokenizer import train_tokenizer
 from .text.sources import read_documents
 from .train.checkpoints import Checkpointing
+from .train.hogwild import Hogwild
+from .train.launch import launch
 from .train.learner import MLMLearner, mlm_learner
 from .train.logs import RunLog
 from .train.schedule import RunLength, Schedule
@@ -49,7 +51,7 @@ _all_ = [
     MLMTokenizer, AddSpecialTokens, MLMTokensLabels, ShuffledSortedDL, MLMBlock, MLMDataLoaders,
     read_documents, prepare, list_cache, clear_cache, train_tokenizer, extend_tokenizer,
     mlm_learner, MLMLearner, evaluate, TrainingState, FasthugsError, FasthugsWarning,
-    Checkpointing, RunLength, RunLog, SafeStep, Schedule, StopOnSignal, TokenAccumulation, ValidateEvery,
+    Checkpointing, RunLength, RunLog, SafeStep, Schedule, StopOnSignal, TokenAccumulation, ValidateEvery, Hogwild, launch,
     Datasets, DataBlock, ColReader, RandomSplitter, fix_html, load_learner,
     Callback, CSVLogger, EarlyStoppingCallback, GradientClip, ReduceLROnPlateau, SaveModelCallback, ShowGraphCallback,
 ]  # fmt: skip

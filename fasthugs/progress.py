@@ -11,6 +11,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from .rank import is_leader
+
 # %% ../nbs/progress.ipynb #adb9ab3c
 def in_notebook() -> bool:
     "Whether this runs in a Jupyter kernel."
@@ -22,4 +24,4 @@ def progress_bar(**options: Any) -> tqdm:
     "A text bar, which needs no widgets in a notebook, and is off when the output is a file."
     if in_notebook():
         return tqdm(file=sys.stdout, leave=False, **options)
-    return tqdm(disable=None, leave=False, dynamic_ncols=True, **options)
+    return tqdm(disable=None if is_leader() else True, leave=False, dynamic_ncols=True, **options)

@@ -8,7 +8,6 @@ from torch.nn.utils import prune
 
 from fasthugs.lm import Callback, mlm_learner
 from fasthugs.model import deferred, kernels
-from fasthugs.model.targets import Targets
 
 FAST = ["bert", "roberta", "xlm-roberta", "modernbert"]
 
@@ -61,11 +60,15 @@ def test_dropout_has_torchs_distribution(p):
 def test_dropout_stands_where_the_stock_model_has_it(tok, family, monkeypatch):
     "With each dropout turned into a factor that depends on its rate, both models must still agree."
     config = tiny_config(family)
-    for index, name in enumerate(name for name, value in config.to_dict().items() if "dropout" in name and value is not None):
+    for index, name in enumerate(
+        name for name, value in config.to_dict().items() if "dropout" in name and value is not None
+    ):
         setattr(config, name, 0.1 * (index + 1))
     config._attn_implementation = "eager"
     learn = mlm_learner(tiny_dls(tok, TEXTS[:30]), config)
-    monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, p, training=True, inplace=False: x * (1 + p * training))
+    monkeypatch.setattr(
+        torch.nn.functional, "dropout", lambda x, p, training=True, inplace=False: x * (1 + p * training)
+    )
     monkeypatch.setattr(kernels._Drop, "apply", lambda x, p: x * (1 + p))
     check_against_stock(learn)
 
@@ -76,7 +79,9 @@ def test_logits_read_after_the_step_are_those_of_the_loss(tok):
 
         def after_batch(self):
             hits = self.learn.batch_hits()
-            assert torch.nn.functional.cross_entropy(self.pred, self.y).item() == pytest.approx(self.loss.item(), rel=1e-5)
+            assert torch.nn.functional.cross_entropy(self.pred, self.y).item() == pytest.approx(
+                self.loss.item(), rel=1e-5
+            )
             assert hits == (self.pred.argmax(1) == self.y).sum()
             self.checked += 1
 
@@ -98,7 +103,12 @@ def test_gradient_checkpointing_recomputes_the_fast_layers(tok):
     learn, calls = tiny_learner(tok, valid_pct=0), []
     for name, recompute in (("plain", False), ("recomputed", True)):
         with torch.profiler.profile() as profile:
-            learn.pretrain(name, steps=1, gradient_checkpointing=recompute, cbs=At(1, lambda learn: calls.append(learn.model.encoder)))
+            learn.pretrain(
+                name,
+                steps=1,
+                gradient_checkpointing=recompute,
+                cbs=At(1, lambda learn: calls.append(learn.model.encoder)),
+            )
         calls.append(sum(event.name == "aten::softmax" for event in profile.events()))
     assert calls[0] and calls[2] and calls[3] == calls[1] + 2
 
@@ -122,7 +132,10 @@ def test_a_cuda_run_learns_and_goes_on_on_a_cpu(tok, settings):
 @pytest.mark.cuda
 def test_a_cuda_step_never_waits_for_the_device(tok, monkeypatch):
     monkeypatch.setattr("fasthugs.train.logs._FLUSH_SECONDS", math.inf)
-    modes = [At(step, lambda _, mode=mode: torch.cuda.set_sync_debug_mode(mode)) for step, mode in ((2, "error"), (6, "default"))]
+    modes = [
+        At(step, lambda _, mode=mode: torch.cuda.set_sync_debug_mode(mode))
+        for step, mode in ((2, "error"), (6, "default"))
+    ]
     try:
         assert tiny_learner(tok, device="cuda").pretrain("run", steps=8, cbs=modes).finished
     finally:

@@ -110,7 +110,7 @@ def parser_for(command: str) -> _Parser:
     match command:
         case "demo":
             parser.flag("scratch", bool, "train a new model and tokenizer instead, which needs no network")
-            parser.flag("steps", int, "optimizer steps", 600)
+            parser.flag("steps", int, "optimizer steps", 300)
             parser.flag("out", str, "keep the run in this folder")
         case "pretrain":
             parser.flag("model", str, _MODEL_HELP)

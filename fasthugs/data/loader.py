@@ -79,10 +79,10 @@ class PassBatches:
     def __getitem__(self, index: int) -> Batch:
         return self.dl.make_batch(*self.rows(index))
 
-    def starting_at(self, start: int = 0) -> Iterator[Batch]:
-        "The batches from `start` on; those before it are never made."
+    def starting_at(self, start: int = 0, stride: int = 1) -> Iterator[Batch]:
+        "Every `stride`-th batch from `start` on; the others are never made."
         self.dl.before_iter()
-        positions, workers = range(start, len(self)), self.dl.fake_l.num_workers
+        positions, workers = range(start, len(self), stride), self.dl.fake_l.num_workers
         if workers or self.dl.pin_memory:
             # With a generator of its own, since torch would draw from the global one and shift dropout.
             options = {
@@ -183,12 +183,11 @@ class ShuffledSortedDL(SortedDL):
         shared = {"model_limit": self.model_limit, "plan": self._plan if dataset is None else None}
         return super().new(dataset, **{**own, **shared, **kwargs})
 
-    def one_pass(self, number: int, purpose: str = "train") -> PassBatches:
-        "Pass `number` of those made for `purpose`."
+    def one_pass(self, number: int, purpose: str = "train", group: int = 1) -> PassBatches:
+        "Pass `number` of those made for `purpose`, in which the `group` batches of a step have about as many tokens."
         seed = derive(self.seed, purpose, number)
-        return PassBatches(
-            self, self.plan.order.one_pass(seed if self.shuffle else None), number, derive(seed, "masks")
-        )
+        order = self.plan.order.one_pass(seed if self.shuffle else None, 1 if self.max_tokens else group)
+        return PassBatches(self, order, number, derive(seed, "masks"))
 
     def look(self) -> PassBatches:
         "A pass that has not been seen, and that training will not use."
@@ -197,11 +196,9 @@ class ShuffledSortedDL(SortedDL):
 
     def __iter__(self) -> Iterator[Batch]:
         batches = self.look().starting_at(0)
-        return (
-            batches
-            if self.device is None or self.device.type == "cpu"
-            else (to_device(batch, self.device) for batch in batches)
-        )
+        if self.device is None or self.device.type in ("cpu", "xla"):  # looking must not start XLA's runtime
+            return batches
+        return (to_device(batch, self.device) for batch in batches)
 
     def get_idxs(self) -> list[int]:
         "The rows of a fresh pass, in order."

@@ -44,21 +44,21 @@ class BatchOrder:
     def __len__(self) -> int:
         return int(self.first_batch[-1])
 
-    def one_pass(self, seed: int | None) -> "Pass":
-        "The batches in the order that `seed` gives, or longest first for None."
-        return Pass(self, seed)
+    def one_pass(self, seed: int | None, group: int = 1) -> "Pass":
+        "The batches in the order that `seed` gives, or longest first for None. Runs of `group` are of similar length."
+        return Pass(self, seed, group)
 
 
 class Pass:
     "`pass_[i]` is the rows of batch `i`, found without making the batches before it."
 
-    def __init__(self, order: BatchOrder, seed: int | None) -> None:
+    def __init__(self, order: BatchOrder, seed: int | None, group: int) -> None:
         self.order, self.seed, self.rows, self.batches = order, seed, order.by_length, np.arange(len(order))
         if seed is not None:
             generator, self.rows = np.random.default_rng(seed), order.by_length.copy()
             for run in np.split(self.rows, order.run_ends[:-1]):
                 generator.shuffle(run)
-            generator.shuffle(self.batches)
+            generator.shuffle(self.batches[: len(self) - len(self) % group].reshape(-1, group))
 
     def __len__(self) -> int:
         return len(self.batches)

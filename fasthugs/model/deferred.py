@@ -24,13 +24,11 @@ class DeferredLogits:
     def __init__(self, features: Tensor, decoder: nn.Linear) -> None:
         self.features, self.decoder = features, decoder
         self.slices: list[tuple[Tensor, Tensor]] = []  # each one's softmax, and its log of the sum of exponentials
-        self.hits: Tensor | None = None  # how many targets were the first guess
 
-    def cross_entropy(self, targets: Tensor) -> Tensor:
-        "The mean cross-entropy."
+    def cross_entropy(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        "The mean cross-entropy, and how many targets were the first guess."
         slices = self.slices if torch.is_grad_enabled() else None
-        loss, self.hits = _CrossEntropy.apply(self.features, self.decoder.weight, self.decoder.bias, targets, slices)
-        return loss
+        return _CrossEntropy.apply(self.features, self.decoder.weight, self.decoder.bias, targets, slices)
 
     def tensor(self, weights_changed: bool = False) -> Tensor:
         "The logits. After an optimizer step they are recovered from the probabilities, and have no gradient."

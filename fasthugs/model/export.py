@@ -56,7 +56,12 @@ def model_card(model: MLMModel, facts: Mapping[str, Any]) -> str:
 def save_pretrained(model: MLMModel, path: PathLike, facts: Mapping[str, Any] | None = None) -> Path:
     "Write safetensors, config, tokenizer and a card that lists `facts` into the folder `path`."
     with updated_folder(path, "model") as partial:
-        model.hf_model.save_pretrained(partial, state_dict=model.origin.spare_weights | model.hf_model.state_dict())
+        weights = model.hf_model.state_dict(keep_vars=True)
+        on_cpu = {id(weight): weight.detach().cpu() for weight in weights.values()}  # tied weights stay one tensor
+        model.hf_model.save_pretrained(
+            partial,
+            state_dict=model.origin.spare_weights | {name: on_cpu[id(weight)] for name, weight in weights.items()},
+        )
         tok = copy.copy(model.vocab.tok)
         tok.model_max_length = model.max_length or tok.model_max_length  # so that truncation=True works downstream
         tok.save_pretrained(partial)

@@ -140,7 +140,9 @@ def load_model(
     "The masked language model for a name, folder, config or built model; by default the one that `vocab` came with."
     hub = hub or vocab.hub
     if model is None:
-        model = vocab.name if vocab.has_model else vocab.tok.init_kwargs.get(EXTENSION_KEY, {}).get("base")
+        model = (
+            vocab.name if vocab.has_model else vocab.tok.init_kwargs.get(EXTENSION_KEY, {}).get("base") or vocab.name
+        )
         if not model:
             raise FasthugsError(
                 "The tokenizer did not come from a model's checkpoint; "

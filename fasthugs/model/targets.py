@@ -23,7 +23,7 @@ class Targets(NamedTuple):
     "The positions at which logits are wanted, in reading order."
 
     columns: Tensor  # [rows, slots]
-    used: Tensor  # [targets], into the flattened slots
+    used: Tensor | None  # [targets], into the flattened slots; None for all of them
     positions: Tensor  # [targets], into the flattened batch
     padded: bool = True  # False lets attention do without a mask
 
@@ -36,24 +36,33 @@ class Targets(NamedTuple):
         table[rows, slots] = columns
         return cls(table, rows * table.shape[1] + slots, rows * is_target.shape[1] + columns, padded)
 
+    @classmethod
+    def in_every_slot(cls, columns: Tensor, length: int) -> "Targets":
+        "With a shape that depends on that of `columns` alone; the labels have to say which slots are empty."
+        return cls(columns, None, (torch.arange(len(columns))[:, None] * length + columns).flatten())
+
     def to(self, device: torch.device) -> "Targets":
         "These targets on `device`."
-        return Targets(
-            to_device(self.columns, device),
-            to_device(self.used, device),
-            to_device(self.positions, device),
-            self.padded,
-        )
+        used = None if self.used is None else to_device(self.used, device)
+        return Targets(to_device(self.columns, device), used, to_device(self.positions, device), self.padded)
 
     def in_slots(self, hidden: Tensor) -> Tensor:
         "`[rows, length, width]` to `[rows, slots, width]`."
+        if self.used is None:  # row by row, so that rows on different devices stay there
+            return (
+                hidden.flatten(2)
+                .gather(1, self.columns[..., None].expand(-1, -1, hidden[0, 0].numel()))
+                .unflatten(2, hidden.shape[2:])
+            )
         starts = torch.arange(len(hidden), device=hidden.device)[:, None] * hidden.shape[1]
         return hidden.flatten(0, 1).index_select(0, (starts + self.columns).flatten()).unflatten(0, self.columns.shape)
 
     def from_slots(self, hidden: Tensor) -> Tensor:
         "`[rows, slots, width]` to `[targets, width]`."
-        return hidden.flatten(0, 1).index_select(0, self.used)
+        return hidden.flatten(0, 1) if self.used is None else hidden.flatten(0, 1).index_select(0, self.used)
 
     def pick(self, hidden: Tensor) -> Tensor:
         "`[rows, length, width]` to `[targets, width]`."
+        if self.used is None:
+            return self.from_slots(self.in_slots(hidden))
         return hidden.flatten(0, 1).index_select(0, self.positions)

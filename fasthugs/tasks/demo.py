@@ -31,7 +31,7 @@ def _answers(learn: MLMLearner) -> list[str]:
     return [", ".join(learn.fill_mask(prompt, top_k=3)["token"]) for prompt in _PROMPTS]
 
 
-def demo(scratch: bool = False, steps: int = 600, out: PathLike | None = None) -> tuple[float, float]:
+def demo(scratch: bool = False, steps: int = 300, out: PathLike | None = None) -> tuple[float, float]:
     "Adapt a small BERT to the Python reference, or train a new model on it; returns the loss before and after."
     texts = python_reference()
     print(

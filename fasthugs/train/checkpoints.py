@@ -23,7 +23,7 @@ from ..errors import FasthugsError, warn
 from ..folders import PathLike, claim, writing_to
 from ..options import check_counts
 from .identity import check_same_run, identity_of
-from .snapshot import Checkpoint, DamagedCheckpointError, write_checkpoint
+from .snapshot import Checkpoint, DamagedCheckpointError, set_weights, write_checkpoint
 from .state import RunCallback, TrainingState
 
 # %% ../../nbs/train/checkpoints.ipynb #db27b99a
@@ -112,12 +112,16 @@ class Checkpointing(RunCallback):
     def before_fit(self) -> None:
         learn = self.learn
         self.identity = identity_of(learn)
-        self._lock()
         self.saved_step, self.saved_at, self.was_finished = 0, time.monotonic(), False
         # Weights and two moments, in fp32; replaced by a measurement at the first save.
         learn.closing_costs["checkpoint"] = 12 * learn.hf_model.num_parameters() / _SLOW_DISK_BYTES_PER_SECOND
-        if checkpoint := self.saved.newest():
-            self._resume(checkpoint)
+        if found := learn.team.lead(self._open):  # so the other ranks need not see the folder
+            self._resume(*found)
+
+    def _open(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]] | None:
+        self._lock()
+        checkpoint = self.saved.newest()
+        return (checkpoint.state(), checkpoint.weights()) if checkpoint else None
 
     def _lock(self) -> None:
         lock = FileLock(claim(self.folder, "run") / ".lock")
@@ -133,8 +137,8 @@ class Checkpointing(RunCallback):
     def _run_callbacks(self) -> list[RunCallback]:
         return [cb for cb in self.learn.cbs if isinstance(cb, RunCallback)]
 
-    def _resume(self, checkpoint: Checkpoint) -> None:
-        learn, saved = self.learn, checkpoint.state()
+    def _resume(self, saved: dict[str, Any], weights: dict[str, torch.Tensor]) -> None:
+        learn = self.learn
         check_same_run(saved["identity"], self.identity, self.folder)
         state = TrainingState(**saved["state"])
         state.stop_reason = state.stop_reason if state.finished else None
@@ -142,7 +146,7 @@ class Checkpointing(RunCallback):
         for cb in self._run_callbacks():
             if cb.name in saved["callbacks"]:
                 cb.load_state_dict(saved["callbacks"][cb.name])
-        checkpoint.load_weights(learn.hf_model)
+        set_weights(learn.hf_model, weights)
         learn.opt.load_state_dict(saved["optimizer"])
         set_generator_states(saved["generators"], learn.device)
         learn.closing_costs |= saved["closing_costs"]
@@ -165,6 +169,8 @@ class Checkpointing(RunCallback):
 
     def _save(self) -> None:
         learn, state, began = self.learn, self.learn.state, time.monotonic()
+        if learn.team.rank:
+            return
         learn.update_clock()
         content = {
             "state": asdict(state),
@@ -185,12 +191,15 @@ class Checkpointing(RunCallback):
         if state.step and learn.between_steps and not self.was_finished:
             self._save()
         self.weights_step = state.step
-        if self.restore_best and state.finished and state.best_step not in (None, state.step):
-            try:
-                Checkpoint(self.saved.at(state.best_step)).load_weights(learn.hf_model)
-                self.weights_step = state.best_step
-                learn.say(
-                    f"Restored the best weights, from step {state.best_step:,} (valid_loss {state.best_metric:.4f})."
-                )
-            except DamagedCheckpointError as error:
-                warn(f"{error}; ending with the last weights instead of the best.")
+        is_past_best = state.finished and state.best_step not in (None, state.step)
+        if self.restore_best and is_past_best and (best := learn.team.lead(self._best_weights)):
+            set_weights(learn.hf_model, best)
+            self.weights_step = state.best_step
+            learn.say(f"Restored the best weights, from step {state.best_step:,} (valid_loss {state.best_metric:.4f}).")
+
+    def _best_weights(self) -> dict[str, torch.Tensor] | None:
+        try:
+            return Checkpoint(self.saved.at(self.learn.state.best_step)).weights()
+        except DamagedCheckpointError as error:
+            warn(f"{error}; ending with the last weights instead of the best.")
+            return None

@@ -31,6 +31,8 @@ from ..model.fill import fill_mask, mask_probabilities
 from ..model.loading import load_model
 from ..model.wrapper import MLMModel
 from ..options import check_counts, from_keywords
+from ..rank import is_leader
+from .data_parallel import DataParallel
 from .loop import ResumableLearner
 from .metrics import MLMLoss, TargetAccuracy, TargetPerplexity
 from .optimizer import AdamW
@@ -44,6 +46,7 @@ class MLMLearner(ResumableLearner):
     "Trains an `MLMModel`; `mlm_learner` builds one."
 
     _pred: Any = None
+    known_hits: Tensor | None = None  # set by whatever has counted them already
 
     def __init__(self, dls: Any, model: MLMModel, cbs: Any = None, **kwargs: Any) -> None:
         super().__init__(dls, model, cbs=[GatherTargets, *L(cbs)], **kwargs)
@@ -61,8 +64,7 @@ class MLMLearner(ResumableLearner):
 
     def batch_hits(self) -> Tensor:
         "How many of the current targets are the model's first guess."
-        hits = self._pred.hits if isinstance(self._pred, DeferredLogits) else None
-        return (self.pred.argmax(-1) == self.yb[0]).sum() if hits is None else hits
+        return (self.pred.argmax(-1) == self.yb[0]).sum() if self.known_hits is None else self.known_hits
 
     @property
     def pred(self) -> Any:
@@ -77,10 +79,14 @@ class MLMLearner(ResumableLearner):
 
     def _do_one_batch(self) -> None:
         self.pred = None  # frees the last batch's
-        self.pred = self.model(*self.xb, defer=type(self.loss_func) is MLMLoss and not self.loss_func.label_smoothing)
+        ranks = self.find_cb(DataParallel)
+        forward = ranks.forward if ranks and ranks.run and self.training else self.model
+        self.pred = forward(*self.xb, defer=type(self.loss_func) is MLMLoss and not self.loss_func.label_smoothing)
         self("after_pred")
-        is_deferred = isinstance(self._pred, DeferredLogits)
-        self.loss_grad = self._pred.cross_entropy(*self.yb) if is_deferred else self.loss_func(self.pred, *self.yb)
+        if isinstance(self._pred, DeferredLogits):
+            self.loss_grad, self.known_hits = self._pred.cross_entropy(*self.yb)
+        else:
+            self.loss_grad = self.loss_func(self.pred, *self.yb)
         self.loss = self.loss_grad.clone()
         self("after_loss")
         if self.training:
@@ -160,11 +166,11 @@ class MLMLearner(ResumableLearner):
 
     def save_pretrained(self, path: PathLike) -> Path:
         "Write a folder that transformers loads without fasthugs."
-        return save_pretrained(self.model, path, self._card_facts())
+        return save_pretrained(self.model, path, self._card_facts()) if is_leader() else Path(path)
 
     def push_to_hub(self, repo_id: str, **kwargs: Any) -> str:
         "Upload that folder to the Hugging Face Hub; takes `private`, `token` and `endpoint`."
-        return push_to_hub(self.model, repo_id, self._card_facts(), **kwargs)
+        return push_to_hub(self.model, repo_id, self._card_facts(), **kwargs) if is_leader() else repo_id
 
     def _card_facts(self) -> dict[str, Any]:
         return self.facts or {"steps of the last fit": self.state.step, "tokens of the last fit": self.state.tokens}

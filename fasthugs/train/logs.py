@@ -9,7 +9,7 @@ __all__ = ['RunLog']
 import math
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
@@ -22,9 +22,19 @@ from .schedule import RunLength
 from .state import RunCallback
 from .stepping import SafeStep
 
-# %% ../../nbs/train/logs.ipynb #b71176b3
+# %% ../../nbs/train/logs.ipynb #fe0c3c96
 _FLUSH_SECONDS, _LINE_SECONDS = 1.0, 30.0
 _HIGH_WAIT, _WAIT_HINT_SECONDS = 0.25, 5.0
+
+
+class _Later(NamedTuple):
+    "A weighted sum of tensors over a count, worked out on the CPU once it is wanted."
+
+    terms: list[tuple[torch.Tensor, int]]
+    divisor: int
+
+    def item(self) -> float:
+        return sum(value.item() * weight for value, weight in self.terms) / self.divisor
 
 
 def _status(records: list[Record]) -> str:
@@ -64,6 +74,7 @@ class RunLog(RunCallback):
         self.pending: list[Record] = []
         self.sums: dict[str, Any] = {}
         self.hinted = self.warned = False
+        self.run = learn.team.rank == 0
         learn.closing_costs["plot"] = 0.3
 
     def _open(self) -> None:
@@ -102,8 +113,8 @@ class RunLog(RunCallback):
                 "waited": 0.0,
                 "tokens": 0,
                 "targets": 0,
-                "loss": 0,
-                "hits": 0,
+                "loss": [],
+                "hits": [],
             }
             self.began = self.began or (now, self._fraction())
 
@@ -112,9 +123,9 @@ class RunLog(RunCallback):
         sums["waited"] += learn.data_wait
         sums["tokens"] += learn.batch_tokens
         sums["targets"] += learn.batch_targets
-        sums["loss"] = sums["loss"] + learn.loss.detach().mean() * learn.batch_targets
+        sums["loss"].append((learn.loss.detach(), learn.batch_targets))
         if self.train_metrics:
-            sums["hits"] = sums["hits"] + learn.batch_hits()
+            sums["hits"].append((learn.batch_hits(), 1))
 
     def after_step(self) -> None:
         learn, state, sums, now = self.learn, self.learn.state, self.sums, time.perf_counter()
@@ -123,11 +134,11 @@ class RunLog(RunCallback):
         record = {
             "step": state.step,
             "epoch": state.epoch,
-            "loss": sums["loss"] / targets,
+            "loss": _Later(sums["loss"], targets),
             "lr": learn.opt.hypers[-1]["lr"],
         }
         if self.train_metrics:
-            record["accuracy"] = sums["hits"] / targets
+            record["accuracy"] = _Later(sums["hits"], targets)
         if self.guard and self.guard.grad_norm is not None:
             record["grad_norm"] = self.guard.grad_norm
         time_left = (
@@ -145,6 +156,8 @@ class RunLog(RunCallback):
 
     def add_validation(self, metrics: dict[str, float]) -> None:
         "Put a validation's figures on the line of the current step."
+        if not self.run:
+            return
         self._open()
         self._flush()
         self._write({"step": self.learn.state.step, **metrics})
@@ -160,7 +173,7 @@ class RunLog(RunCallback):
 
     def _flush(self) -> None:
         records = [
-            {name: value.item() if torch.is_tensor(value) else value for name, value in r.items()} for r in self.pending
+            {name: value.item() if hasattr(value, "item") else value for name, value in r.items()} for r in self.pending
         ]
         self.pending, self.flushed_at = [], time.perf_counter()
         for record in records:

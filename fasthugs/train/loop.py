@@ -7,9 +7,11 @@ __all__ = ['CB', 'OutOfMemoryError', 'ValidationBar', 'SuitStockCallbacks', 'Res
 
 # %% ../../nbs/train/loop.ipynb #a63dc77d
 import copy
+import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import count, zip_longest
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -22,15 +24,22 @@ from fastai.callback.tracker import TrackerCallback
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner, Recorder
 from fastcore.foundation import L
+from fastcore.imports import noop
 from tqdm import tqdm
 
 from ..data.loader import ShuffledSortedDL
+from ..data.masking import IGNORE
 from ..errors import FasthugsError, warn
 from ..progress import progress_bar
-from .devices import MixedPrecision
+from .data_parallel import DataParallel
+from .devices import MixedPrecision, choose_device, move_keeping_ties
 from .metrics import SmoothLoss, TargetMean
 from .schedule import RunLength
-from .state import TrackState, TrainingState
+from .state import STOP_REASONS, TrackState, TrainingState
+from .stepping import TokenAccumulation
+from .team import Team, current_team
+from .xla_runtime import stage, start_xla
+from .xla_steps import XlaAfterRecorder, XlaSteps
 
 # %% ../../nbs/train/loop.ipynb #957ea603
 class OutOfMemoryError(FasthugsError, torch.OutOfMemoryError):
@@ -113,6 +122,7 @@ _LOOP_ATTRIBUTES = (
     "batch_targets",
     "data_wait",
     "current_pass",
+    "known_hits",
 )
 
 
@@ -132,7 +142,30 @@ class ResumableLearner(Learner):
         super().__init__(dls, model, cbs=[*stock, TrackState, SuitStockCallbacks, *L(cbs)], default_cbs=False, **kwargs)
         if default_cbs:
             self.recorder.loss, self.recorder.smooth_loss = TargetMean(), SmoothLoss()
-        self.model.to(self.device)
+        if self.team.size > 1:
+            self.add_cb(DataParallel)
+        if self.team.rank:
+            self.remove_cbs([ProgressCallback, CSVLogger]).logger = noop
+        self.place_model()
+
+    @property
+    def team(self) -> Team:
+        "The ranks that train together; outside a launcher, this process alone."
+        return current_team()
+
+    def place_model(self) -> None:
+        "Put the model on the device of `dls`, which under a launcher is this rank's own GPU."
+        if self.team.size > 1 and self.device.type == "cuda":
+            self.dls.to(choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}"))
+            torch.cuda.set_device(self.device)
+        on_xla = self.device.type == "xla"
+        if on_xla != bool(self.find_cb(XlaSteps)):
+            (self.add_cbs if on_xla else self.remove_cbs)([XlaSteps, XlaAfterRecorder])
+        if on_xla and next(self.model.parameters()).device.type != "xla":
+            start_xla()
+            with stage("moving the model to its devices", "the model does not fit their memory, or the host's"):
+                move_keeping_ties(self.model, self.device)
+        move_keeping_ties(self.model, self.device)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "cleanup": ExitStack(), "current_pass": None}
@@ -160,8 +193,9 @@ class ResumableLearner(Learner):
 
     def say(self, message: str) -> None:
         "Print a line above any progress bar."
-        tqdm.write(message)
-        print(end="", flush=True)
+        if self.team.rank == 0:
+            tqdm.write(message)
+            print(end="", flush=True)
 
     def restore(self, state: TrainingState) -> None:
         "Carry on from `state`."
@@ -185,10 +219,13 @@ class ResumableLearner(Learner):
             {},
         )
         self.fitting, self.between_steps = True, True
-        self.model.to(self.device).zero_grad()  # an interrupted fit can leave gradients behind
+        self.place_model()
+        self.model.zero_grad()  # an interrupted fit can leave gradients behind
         try:
-            with self.cleanup, _explaining_memory(train):
-                super().fit(n_epoch, *args, **kwargs)
+            with self.team.explaining_losses(), _explaining_memory(train):
+                with self.cleanup:
+                    super().fit(n_epoch, *args, **kwargs)
+                self.team.total(0)  # so that every rank finds what the first one wrote
         finally:
             self.fitting = False
             train.passes_trained = self.state.first_pass + self.state.epoch + bool(self.state.batch)
@@ -208,25 +245,48 @@ class ResumableLearner(Learner):
     def _set_device(self, b: Any) -> Any:
         return b
 
-    def _batches(self, start: int) -> Iterator[Any]:
+    @property
+    def shares_batches(self) -> bool:
+        "Whether each rank takes only its part of `self.dl`. Predictions are gathered whole on each."
+        return isinstance(self.dl, ShuffledSortedDL) and not hasattr(self, "gather_preds")
+
+    def validation_metrics(self) -> list[Any]:
+        "The metrics that the current validation is adding to."
+        measuring = self.find_cb(_Measure)
+        return measuring.gathered if measuring else [self.recorder.loss, *self.metrics]
+
+    def _batches(self) -> Iterator[tuple[int, Any]]:
+        "This rank's batches. In training each is numbered as the last of those that the ranks take together."
         if not isinstance(self.dl, ShuffledSortedDL):
-            return iter(self.dl)
-        self.current_pass = (
-            self.dl.one_pass(self.state.first_pass + self.state.epoch) if self.training else self.dl.look()
-        )
-        return self.current_pass.starting_at(start)
+            yield from enumerate(self.dl)
+            return
+        state, team = self.state, self.team if self.shares_batches else Team()
+        if not self.training:
+            self.current_pass = self.dl.look()
+            yield from zip(count(team.rank, team.size), self.current_pass.starting_at(team.rank, team.size))
+            return
+        if not state.batch:
+            state.group = team.size * getattr(self.find_cb(TokenAccumulation), "batches", 1)
+        self.current_pass = self.dl.one_pass(state.first_pass + state.epoch, group=state.group)
+        own = self.current_pass.starting_at(state.batch + team.rank, team.size)
+        for first, batch in zip_longest(range(state.batch, self.n_iter, team.size), own):
+            if batch is None:  # the epoch's end left this rank without one, but it has to take part in the step
+                batch = (torch.full((1, 1), self.dl.vocab.pad_id), torch.full((1, 1), IGNORE))
+            yield min(first + team.size, self.n_iter) - 1, batch
 
     def all_batches(self) -> None:
         "Run the batches of `self.dl`; in training, from where `state` says."
-        self.n_iter, start = len(self.dl), self.state.batch if self.training else 0
+        self.n_iter = len(self.dl)
         length, asked_at = self.find_cb(RunLength), time.perf_counter()
-        for index, batch in enumerate(self._batches(start), start):
+        for index, batch in self._batches():
             self.data_wait = time.perf_counter() - asked_at
             if self.training:  # worked out afresh, since a running sum would round differently after a resume
                 self.pct_train = length.fraction() if length else (self.epoch + index / self.n_iter) / self.n_epoch
             self.one_batch(index, batch)
-            if self.training and self.state.stop_reason:
-                raise CancelFitException
+            if self.training:
+                self.state.stop_reason = self.team.first_of(STOP_REASONS, self.state.stop_reason)
+                if self.state.stop_reason:
+                    raise CancelFitException
             asked_at = time.perf_counter()
 
     def measure(self, dl: Any, cbs: Any = None) -> dict[str, float]:
@@ -255,6 +315,7 @@ class ResumableLearner(Learner):
             )
         if self.fitting:
             return L(self.measure(dl, cbs).values())
+        self.place_model()
         with self.removed_cbs(self._only_for_training()), self.cleanup, _explaining_memory(self.dls.valid):
             if recorder := self.find_cb(Recorder):  # fastai would wipe the curves of the last fit
                 self.cleanup.callback(

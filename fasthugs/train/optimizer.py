@@ -28,14 +28,15 @@ class AdamW(OptimWrapper):
     ) -> None:
         params = list(params)
         groups = [params] if isinstance(params[0], Tensor) else params
-        self.fused = groups[0][0].device.type in ("cpu", "cuda", "mps")
+        fused = groups[0][0].device.type != "xla"  # XLA fuses by itself, given the step count on the device
         pairs = [
             {"params": [p for p in group if (p.ndim > 1) == decays], "weight_decay": wd * decays}
             for group in groups
             for decays in (True, False)
         ]
-        super().__init__(opt=torch.optim.AdamW(pairs, betas=(mom, sqr_mom), eps=eps, fused=self.fused))
+        super().__init__(opt=torch.optim.AdamW(pairs, betas=(mom, sqr_mom), eps=eps, fused=fused, capturable=not fused))
         self.set_hyper("lr", lr)
+        self.divisor_and_skip: tuple[Tensor, Tensor] | None = None
 
     @property
     def param_lists(self) -> list[list[nn.Parameter]]:
@@ -56,9 +57,42 @@ class AdamW(OptimWrapper):
                 set_item_pg(group, self.bwd_map[k], float(v[index // 2]))
 
     def scale_next_step(self, divisor: Tensor, skip: Tensor) -> None:
-        "Have the fused kernel divide the gradients, or do nothing if `skip` is 1, as torch's `GradScaler` does."
-        self.opt.grad_scale, self.opt.found_inf = divisor, skip
+        "Divide the gradients by `divisor`, or change nothing if `skip` is 1, without asking the device for either."
+        self.divisor_and_skip = divisor, skip
 
+    def tensors(self, params: Iterable[Tensor]) -> list[Tensor]:
+        "All that a step changes for `params`. Their state is made now, where torch would wait for the first step."
+        found = []
+        for p in params:
+            if not self.opt.state[p]:
+                self.opt.state[p] = {
+                    "step": p.new_zeros((), dtype=torch.float32),
+                    "exp_avg": torch.zeros_like(p),
+                    "exp_avg_sq": torch.zeros_like(p),
+                }
+            found += [p, *self.opt.state[p].values()]
+        return found
+
+    @torch.no_grad()
     def step(self) -> None:
-        self.opt.step()
+        scaling, self.divisor_and_skip = self.divisor_and_skip, None
+        if self.opt.defaults["fused"] or not scaling:
+            self.opt.grad_scale, self.opt.found_inf = scaling or (
+                None,
+                None,
+            )  # as torch's `GradScaler` tells the kernel
+            self.opt.step()
+            return
+        params = [p for group in self.param_lists for p in group if p.grad is not None]
+        before = [tensor.clone() for tensor in self.tensors(params)]  # free in a lazy graph
+        for p in params:
+            p.grad.div_(scaling[0])  # type: ignore[union-attr]
         self.opt.grad_scale = self.opt.found_inf = None
+        self.opt.step()
+        for tensor, old in zip(self.tensors(params), before):
+            tensor.copy_(torch.where(scaling[1].bool(), old, tensor))
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        "Load a state from any device."
+        own = {name: self.opt.defaults[name] for name in ("fused", "capturable", "foreach")}
+        self.opt.load_state_dict({**saved, "param_groups": [group | own for group in saved["param_groups"]]})

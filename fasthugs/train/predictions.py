@@ -16,6 +16,7 @@ from ..data.loader import ShuffledSortedDL
 from ..data.masking import IGNORE
 from ..errors import FasthugsError
 from ..model.targets import Targets, to_device
+from .xla_steps import XlaSteps
 
 # %% ../../nbs/train/predictions.ipynb #2004d8db
 class GatherTargets(Callback):
@@ -31,6 +32,11 @@ class GatherTargets(Callback):
             part.as_subclass(Tensor) for part in (learn.xb[0], learn.yb[0])
         )  # fastai's subclasses slow every operation
         learn.batch_tokens, device = int((x != learn.model.vocab.pad_id).sum()), learn.device
+        learn.known_hits = None
+        if xla := learn.find_cb(XlaSteps):
+            learn.batch_targets = int((y != IGNORE).sum())
+            learn.xb, *learn.yb = xla.place(x, y)
+            return
         targets = Targets.where(y != IGNORE, padded=learn.batch_tokens < x.numel())
         learn.batch_targets = len(targets.positions)
         learn.xb = (to_device(x, device), targets.to(device))
@@ -57,7 +63,8 @@ class GatherPreds(Callback):
 
     def after_batch(self) -> None:
         learn = self.learn
-        (count, length), positions = learn.xb[0].shape, learn.xb[1].positions.cpu()
+        (count, length), filled = learn.xb[0].shape, learn.yb[0].cpu() != IGNORE  # XLA has empty slots
+        positions = learn.xb[1].positions.cpu()[filled]
         if isinstance(learn.dl, ShuffledSortedDL):
             rows = torch.from_numpy(learn.current_pass.rows(learn.iter)[0])
         else:
@@ -65,9 +72,7 @@ class GatherPreds(Callback):
         self.rows_seen += count
         best = learn.pred.float().softmax(-1).topk(min(self.top_k, learn.pred.shape[-1]))
         found = (learn.yb[0], best.indices, best.values)
-        self.batches.append(
-            (rows[positions // length], positions % length, *(part[: len(positions)].cpu() for part in found))
-        )
+        self.batches.append((rows[positions // length], positions % length, *(part.cpu()[filled] for part in found)))
 
     def result(self) -> Predictions:
         "The gathered predictions."

@@ -24,6 +24,7 @@ from ..errors import FasthugsError, warn
 from ..folders import PathLike, check_ours
 from .checkpoints import Checkpointing, generator_states, set_generator_states
 from .devices import MixedPrecision, choose_device, choose_precision
+from .hogwild import Hogwild
 from .logs import RunLog
 from .run_folder import RunFolder, resolved_config
 from .schedule import RunLength, Schedule
@@ -67,6 +68,7 @@ def _callbacks(out: Any, settings: RunSettings) -> list[RunCallback]:
         StopOnSignal(),
         RunLog(out, settings.train_metrics, settings.tensorboard),
         Checkpointing(out, settings.save_every, settings.save_minutes, settings.keep, settings.restore_best),
+        *([Hogwild(settings.hogwild)] if settings.hogwild else []),
     ]
 
 
@@ -114,6 +116,7 @@ def pretrain(learn: Any, out: PathLike, settings: RunSettings, cbs: Any = None) 
         )
     if settings.device != "auto":
         learn.dls.to(choose_device(settings.device))
+    learn.place_model()
     settings = _resolved(learn, settings)
     ours, extra = (
         [*_callbacks(folder, settings), RunFolder(folder, resolved_config(learn, settings))],
@@ -134,9 +137,13 @@ def pretrain(learn: Any, out: PathLike, settings: RunSettings, cbs: Any = None) 
                     "This learner's loss function has no label_smoothing; set it on the loss function itself."
                 )
             stack.enter_context(_replacing(learn.loss_func, "label_smoothing", settings.label_smoothing))
+        if settings.gradient_checkpointing and learn.device.type == "xla":
+            raise FasthugsError("gradient_checkpointing does not work on XLA; lower bs and raise accumulate instead.")
         if settings.gradient_checkpointing and not learn.hf_model.is_activation_checkpointing:
             stack.enter_context(_recomputing(learn.hf_model))
         if settings.compile:
+            if learn.device.type == "xla":
+                raise FasthugsError("XLA compiles by itself; leave compile off.")
             if not learn.model.encoder:
                 raise FasthugsError(
                     "compile needs the fast path of an unchanged BERT, RoBERTa, XLM-R or ModernBERT; leave it off."

@@ -109,15 +109,19 @@ class RunFolder(RunCallback):
 
     def before_fit(self) -> None:
         learn = self.learn
+        if learn.team.rank:
+            return
         learn.closing_costs["export"] = 0.2 + learn.closing_costs["checkpoint"] / 2
         replace_text(self.folder / "config.yml", config_text(self.resolved))
         write_json(
-            marker(self.folder, "run"), {"format": 1, "device": str(learn.device), "versions": library_versions()}
+            marker(self.folder, "run"),
+            {"format": 1, "device": str(learn.device), "ranks": learn.team.size, "versions": library_versions()},
         )
         train = learn.dls.train
         sizes = f"{learn.hf_model.num_parameters():,} parameters on {train.n:,} rows ({len(train):,} batches an epoch)"
         plan = "{schedule} schedule, peak lr {lr}".format(**self.resolved)
-        learn.say(f"Training {sizes}; {plan}; {learn.device}, {self.resolved['precision']}.")
+        where = f"{learn.team.size} ranks on {learn.device.type}" if learn.team.size > 1 else learn.device
+        learn.say(f"Training {sizes}; {plan}; {where}, {self.resolved['precision']}.")
 
     def after_fit(self) -> None:
         learn, state = self.learn, self.learn.state

@@ -14,7 +14,7 @@ from fastai.callback.core import CancelFitException
 from ..errors import FasthugsError
 from ..options import check_choice
 from .settings import SCHEDULES, in_seconds
-from .state import RunCallback
+from .state import STOP_REASONS, RunCallback
 
 # %% ../../nbs/train/schedule.ipynb #38a112ba
 class RunLength(RunCallback):
@@ -64,7 +64,8 @@ class RunLength(RunCallback):
 
     def before_epoch(self) -> None:
         state = self.learn.state
-        if state.step and (reason := self._reason()) not in (None, "paused"):  # resumed at the very end
+        reason = self.learn.team.first_of(STOP_REASONS, self._reason())
+        if state.step and reason not in (None, "paused"):  # resumed at the very end
             state.stop_reason = reason
             raise CancelFitException
 
@@ -142,7 +143,11 @@ class Schedule(RunCallback):
 
     def before_batch(self) -> None:
         learn, length = self.learn, self.length
+        if not learn.between_steps:
+            return
         fraction = length.fraction(ahead=0.5) if length else learn.pct_train + 0.5 / (learn.n_iter * learn.n_epoch)
+        if length and "time" in length.goal:  # each rank has a clock of its own
+            fraction = learn.team.total(fraction)[0] / learn.team.size
         if self.warmup < 1:
             factor = lr_factor(self.shape, fraction, self.warmup)
         else:

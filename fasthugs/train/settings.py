@@ -58,14 +58,25 @@ class RunSettings:
     save_minutes: float | None = option(10.0, "minutes between checkpoints")
     keep: int = option(3, "how many of the last checkpoints to keep, beside the best")
     precision: str = option("auto", "'fp32', 'tf32', 'bf16' or 'fp16'; 'auto' is mixed on CUDA and fp32 elsewhere")
-    device: Any = option("auto", "'cpu', 'cuda', 'cuda:1' or 'mps'", str)
+    device: Any = option("auto", "'cpu', 'cuda', 'cuda:1', 'mps' or 'xla'", str)
+    hogwild: int | None = option(None, "train in this many processes that share the weights without locks")
     gradient_checkpointing: bool = option(False, "recompute activations to save memory")
     compile: bool = option(False, "compile the layers with torch.compile")
     train_metrics: bool = option(True, "log the accuracy of training batches")
     tensorboard: bool = option(False, "also log to TensorBoard, in the run folder")
 
     def __post_init__(self) -> None:
-        counts = ("epochs", "steps", "accumulate", "accumulate_tokens", "eval_every", "patience", "save_every", "keep")
+        counts = (
+            "epochs",
+            "steps",
+            "accumulate",
+            "accumulate_tokens",
+            "eval_every",
+            "patience",
+            "save_every",
+            "keep",
+            "hogwild",
+        )
         check_counts(**{name: getattr(self, name) for name in counts})
         check_range(
             0, ends="(]", save_minutes=self.save_minutes, lr=None if isinstance(self.lr, slice | list) else self.lr

@@ -13,6 +13,7 @@ from fastai.callback.core import CancelBatchException, CancelStepException
 from torch import Tensor
 
 from ..errors import FasthugsError
+from ..model.targets import to_device
 from ..options import check_counts
 from .state import RunCallback
 
@@ -32,31 +33,59 @@ class TokenAccumulation(RunCallback):
         self.batches, self.tokens = batches, tokens
 
     def settings(self) -> dict[str, Any]:
-        return {"accumulate": self.batches, "accumulate_tokens": self.tokens}
+        return {"accumulate_tokens": self.tokens}
 
     def before_train(self) -> None:
         self.seen_batches = self.seen_tokens = self.seen_targets = 0
 
     after_step = before_train
 
-    def after_loss(self) -> None:
+    def completes_step(self) -> bool:
+        "Whether the current batch is the last of its step."
+        learn = self.learn
+        is_full = (
+            self.seen_tokens + learn.batch_tokens >= self.tokens
+            if self.tokens
+            else self.seen_batches + 1 >= self.batches
+        )
+        return is_full or learn.iter + 1 >= learn.n_iter
+
+    def _factor(self, value: float) -> Tensor:
+        return to_device(torch.tensor([value]), self.learn.device)[0]  # XLA would compile again for some plain numbers
+
+    def before_backward(self) -> None:
         learn = self.learn
         if not self.seen_batches:
             self.unit = max(learn.batch_targets, 1)  # weights near 1 keep fp16 in range
-        self.seen_batches += 1
-        self.seen_tokens += learn.batch_tokens
+        else:
+            learn.loss_grad = learn.loss_grad * self._factor(learn.batch_targets / self.unit)
         self.seen_targets += learn.batch_targets
-        if learn.batch_targets != self.unit:
-            learn.loss_grad = learn.loss_grad * (learn.batch_targets / self.unit)
 
     def before_step(self) -> None:
         learn = self.learn
-        is_full = self.seen_tokens >= self.tokens if self.tokens else self.seen_batches >= self.batches
-        if not is_full and learn.iter + 1 < learn.n_iter:
+        if not self.completes_step():
+            self.seen_batches, self.seen_tokens = self.seen_batches + 1, self.seen_tokens + learn.batch_tokens
             raise CancelBatchException  # which keeps the gradients
-        if self.seen_targets not in (0, self.unit):
+        if self.seen_batches:
+            factor = self._factor(self.unit / max(self.seen_targets, 1))
             for gradient in gradients(learn.model):
-                gradient.mul_(self.unit / self.seen_targets)
+                gradient.mul_(factor)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"batches": self.batches, "ranks": self.learn.team.size}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        was, now = saved["batches"] * saved["ranks"], self.batches * self.learn.team.size
+        if was != now and saved["batches"] != self.batches:
+            raise FasthugsError(
+                f"The run cannot be resumed, because accumulate changed (was {saved['batches']}, now {self.batches}); "
+                "put it back, or use a new folder."
+            )
+        if was != now and not self.tokens:
+            self.learn.say(
+                f"With another number of ranks, a step has {now} batches instead of {was}; "
+                "accumulate can make up for that."
+            )
 
 # %% ../../nbs/train/stepping.ipynb #3c7ef90b
 class SafeStep(RunCallback):
@@ -85,7 +114,7 @@ class SafeStep(RunCallback):
         self.grad_norm = norm = torch.nn.utils.get_total_norm(grads)
         skip = ~(norm + self.losses).isfinite()
         divisor = (norm / self.clip).clamp(min=1) if self.clip else torch.ones_like(norm)
-        if getattr(opt, "fused", False):
+        if hasattr(opt, "scale_next_step"):
             opt.scale_next_step(divisor.float(), skip.float())
         elif skip:
             raise CancelStepException
@@ -97,7 +126,9 @@ class SafeStep(RunCallback):
         # Without a norm, the fp16 scaler has skipped the step, which is routine unless the loss is bad too.
         is_bad = ~(self.losses + (0 if self.grad_norm is None else self.grad_norm)).isfinite()
         self.streak, self.losses = (self.streak + 1) * is_bad, 0
-        if self.learn.state.step % self.give_up_after == 0:
+
+    def after_batch(self) -> None:
+        if self.learn.between_steps and self.learn.state.step % self.give_up_after == 0:
             self._check(self.give_up_after)
 
     def after_fit(self) -> None:

@@ -1,0 +1,97 @@
+"The scenarios that test_data_parallel.py runs on two ranks, in one launch to spare the imports."
+
+import math
+import os
+import signal
+import sys
+import warnings
+
+import torch
+from fastai.metrics import accuracy
+from helpers import TEXTS, At, Watch, tiny_learner, weights
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+from fasthugs.lm import Callback, FasthugsError
+
+# Each with an odd number of batches an epoch, so that a rank is left without one.
+TWINS = {
+    "bert": ({"family": "bert", "bs": 15}, {"epochs": 2}, 1),
+    "accumulated": ({"family": "modernbert", "bs": 15}, {"steps": 7}, 2),
+    "stock": ({"family": "deberta-v2:new-head", "max_tokens": 500}, {"epochs": 1}, 1),
+}
+
+
+def twin(tok, name, ranks, cbs=None):
+    options, length, accumulate = TWINS[name]
+    learn = tiny_learner(tok, dropout=0.0, **options)
+    learn.pretrain(f"{name}-{ranks}", lr=1e-2, accumulate=accumulate * 2 // ranks, cbs=cbs, **length)
+    return learn
+
+
+def validations(tok):
+    learn = tiny_learner(tok, bs=4)
+    learn.metrics = [*learn.metrics, accuracy]
+    return [list(learn.validate()), list(learn.test([TEXTS[0][:40]])), learn.get_preds().answer.tolist()]
+
+
+class CountReductions(Callback):
+    reductions = 0
+
+    def before_fit(self):
+        def hook(group, bucket):
+            self.reductions += bucket.is_last()
+            return allreduce_hook(group, bucket)
+
+        self.learn.data_parallel.wrapped.register_comm_hook(None, hook)
+
+
+class PoisonRankOne(Callback):
+    run_valid = False
+
+    def after_pred(self):
+        if self.team.rank == 1:
+            self.learn.pred = self.pred * math.nan
+
+
+def error_of(work):
+    try:
+        work()
+    except FasthugsError as error:
+        return str(error)
+
+
+def main(tok):
+    rank, found, watch, counter = int(os.environ["RANK"]), {}, Watch(), CountReductions()
+    for name, cbs in (("bert", watch), ("accumulated", counter), ("stock", None)):
+        found[name] = weights(twin(tok, name, ranks=2, cbs=cbs))
+    found |= {"batches": watch.seen, "reductions": counter.reductions, "validations": validations(tok)}
+
+    def stop(name, **settings):
+        learn = tiny_learner(tok)
+        state = learn.pretrain(name, **settings)
+        found[name] = (state.stop_reason, state.step, weights(learn))
+
+    stop("signal", steps=9, cbs=At(3, lambda _: rank and signal.raise_signal(signal.SIGTERM)))
+    found["refused"] = error_of(lambda: stop("signal", steps=9, lr=0.1))
+    stop("resumed", steps=9, cbs=At(3, lambda _: signal.raise_signal(signal.SIGINT)))
+    stop("resumed", steps=9)
+    stop("calm", steps=9)
+    stop("time", time_limit=1.5)
+    stop(
+        "patience",
+        steps=99,
+        eval_every=1,
+        patience=2,
+        cbs=At(3, lambda learn: learn.hf_model.cls.predictions.bias.data[-1].add_(9)),
+    )
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        found["nan"] = error_of(lambda: stop("nan", steps=99, cbs=PoisonRankOne))
+
+    learn = tiny_learner(tok)
+    learn.fit_one_cycle(1, 1e-2)
+    found["fit"] = (weights(learn), list(learn.recorder.values[0]))
+    torch.save(found, f"rank-{rank}.pt")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
