@@ -13,11 +13,11 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from fasthugs.lm import Callback, FasthugsError
 
-# Each with an odd number of batches an epoch, so that a rank is left without one.
+# With bs=15 an epoch has an odd number of batches, so that a rank is left without one.
 TWINS = {
     "bert": ({"family": "bert", "bs": 15}, {"epochs": 2}, 1),
-    "accumulated": ({"family": "modernbert", "bs": 15}, {"steps": 7}, 2),
-    "stock": ({"family": "deberta-v2:new-head", "max_tokens": 500}, {"epochs": 1}, 1),
+    "accumulated": ({"family": "modernbert", "max_tokens": 700}, {"steps": 7}, 2),
+    "stock": ({"family": "deberta-v2:new-head", "bs": 15}, {"epochs": 1}, 1),
 }
 
 

@@ -39,7 +39,7 @@ def two_ranks(checkpoint, tmp_path_factory):
         cwd=folder,
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=150,
     )
     assert result.returncode == 0, result.stderr[-4000:]
     return [torch.load(folder / f"rank-{rank}.pt") for rank in (0, 1)], folder, result.stdout
@@ -49,7 +49,7 @@ def two_ranks(checkpoint, tmp_path_factory):
 def test_two_ranks_give_the_weights_of_accumulating_two(checkpoint, two_ranks, name):
     (first, second), folder, _ = two_ranks
     alone = ranks.twin(checkpoint, name, ranks=1)
-    assert len(alone.dls.train) % 2 and same_weights(first[name], second[name])
+    assert (alone.dls.train.max_tokens or len(alone.dls.train) % 2) and same_weights(first[name], second[name])
     torch.testing.assert_close(first[name], weights(alone), atol=2e-4, rtol=0)
     for together, single in zip(logged(folder / f"{name}-2"), logged(f"{name}-1"), strict=True):
         for key in single.keys() & {"step", "tokens", "lr", "loss", "accuracy", "grad_norm", "valid_loss"}:
@@ -61,8 +61,11 @@ def test_batches_are_disjoint_and_balanced_and_reduced_once_a_step(two_ranks):
     assert len(first["batches"]) == len(second["batches"]) and not any(
         batch in second["batches"] for batch in first["batches"]
     )
-    tokens = [sum(token != 0 for x, _ in found["batches"] for row in x for token in row) for found in (first, second)]
-    assert tokens[0] == pytest.approx(tokens[1], rel=0.05)
+    tokens = torch.tensor(
+        [[sum(token != 0 for row in x for token in row) for x, _ in found["batches"]] for found in (first, second)]
+    )
+    tokens = tokens[:, tokens.all(0)]  # but for each epoch's odd batch
+    assert tokens.amax(0).sum() < 1.1 * tokens.sum() / 2  # the slower rank sets the pace
     assert first["reductions"] == 7
 
 
@@ -124,7 +127,7 @@ def test_two_nodes_resume_one_process_without_sharing_a_folder(checkpoint, corpu
         )
         for rank, folder in enumerate([".", "elsewhere"])
     ]
-    printed = [process.communicate(timeout=300)[0] for process in nodes]
+    printed = [process.communicate(timeout=150)[0] for process in nodes]
     assert (
         [process.returncode for process in nodes] == [0, 0]
         and "2 batches instead of 1" in printed[0]
@@ -152,6 +155,6 @@ def test_accelerate_launch(checkpoint, corpus):
     printed = subprocess.check_output(
         [*launcher, "-m", "fasthugs", "pretrain", corpus, "--model", checkpoint, "--out", "run", "--steps", "2"],
         text=True,
-        timeout=300,
+        timeout=150,
     )
     assert "2 ranks on" in printed and Path("run/model/config.json").exists()

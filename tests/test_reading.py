@@ -214,3 +214,45 @@ def test_rules_clean_and_drop():
     with pytest.warns(FasthugsWarning, match="1 record"):
         rules = [fix_html, lambda text: None if "spam" in text else text]
         assert list(read_documents(["fish<br />chips", "spam"], rules=rules)) == ["fish\nchips"]
+
+
+@pytest.mark.filterwarnings("ignore:Took")
+@pytest.mark.parametrize(
+    "name, content, expected",
+    [
+        (
+            "a.csv",
+            "type,message\ntext,Hello there my friend\nimage,Look at this one",
+            ["Hello there my friend", "Look at this one"],
+        ),
+        (
+            "a.csv",
+            "document,transcript\n0.pdf,The first page is here\n1.pdf,And one more page",
+            ["The first page is here", "And one more page"],
+        ),
+        (
+            "a.csv",
+            "review\nGreat, it works well\nBad, it broke at once",
+            ["Great, it works well", "Bad, it broke at once"],
+        ),
+        ("a.tsv", 'id\ttext\n1\t"open\n2\tplain\n3\tclosed"', ['"open', "plain", 'closed"']),
+        ("a.json", '{"body": "The article", "authors": [{"name": "A B"}]}', ["The article"]),
+        ("a.json", '{"data": ["one", "two"]}', ["one", "two"]),
+        ("a.jsonl", '[\n{"text": "one"},\n{"text": "two"}\n]', ["one", "two"]),
+        ("a.txt", "a stray NUL\0\n" + "is no sign of UTF-16\n" * 9, ["a stray NUL\0", *["is no sign of UTF-16"] * 9]),
+    ],
+)
+def test_look_alikes_are_not_taken_for_the_text(name, content, expected):
+    assert read(name, content) == expected
+
+
+def test_a_comma_that_shifts_cells_is_a_broken_record():
+    with pytest.raises(FasthugsError, match="line 2"):
+        read("a.csv", "id,text,notes\n1,hello there, friend,\n2,fine,")
+
+
+def test_our_own_output_inside_a_corpus_folder_is_passed_over():
+    Path("run").mkdir()
+    Path("run/fasthugs-run.json").write_text("{}")
+    Path("a.txt").write_text("text")
+    assert list(read_documents(".")) == ["text"]

@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -239,3 +240,12 @@ def test_a_finished_run_says_so_and_extends_from_its_last_weights(tok, capsys):
     assert len(rates) == 20 and rates[0] < max(rates) > rates[-1]
     with pytest.raises(FasthugsError, match="already done 28 steps"):
         again.pretrain("run", steps=20)
+
+
+def test_a_signal_that_reaches_the_workers_too_still_saves(tok):
+    def signal_all(learn):
+        for pid in [*(worker.pid for worker in multiprocessing.active_children()), os.getpid()]:
+            os.kill(pid, signal.SIGTERM)
+
+    state = tiny_learner(tok, num_workers=1).pretrain("run", steps=9, cbs=At(3, signal_all))
+    assert state.stop_reason == "terminated" and checkpoints("run") == [3]

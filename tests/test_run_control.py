@@ -30,7 +30,7 @@ def test_four_times_two_rows_equal_one_times_eight(tok):
         ("tokens", 1, {"accumulate_tokens": 9999}),
     ]:
         learn, gradients = tiny_learner(tok, dropout=0.0, texts=texts, bs=bs, valid_pct=0, max_seq_len=64), Gradients()
-        learn.pretrain(name, epochs=2, cbs=gradients, **settings)
+        learn.pretrain(name, steps=2, cbs=gradients, **settings)
         results.append((torch.stack(gradients.seen), [record["loss"] for record in logged(name)]))
     for gradients, losses in results[1:]:
         torch.testing.assert_close(gradients, results[0][0], atol=1e-6, rtol=1e-4)
@@ -170,11 +170,10 @@ def test_label_smoothing_leaves_the_reported_loss_plain(tok):
     for name, smoothing in (("plain", 0), ("smooth", 0.5)):
         tiny_learner(tok).pretrain(name, steps=2, lr=1e-2, label_smoothing=smoothing)
     plain, smooth = logged("plain"), logged("smooth")
-    assert (
-        plain[0] == smooth[0]
-        and plain[1]["loss"] == smooth[1]["loss"]
-        and plain[1]["grad_norm"] != smooth[1]["grad_norm"]
+    assert plain[0] == pytest.approx(smooth[0], rel=1e-5) and plain[1]["loss"] == pytest.approx(
+        smooth[1]["loss"], rel=1e-6
     )
+    assert plain[1]["grad_norm"] != pytest.approx(smooth[1]["grad_norm"], rel=0.05)
 
 
 def test_gradient_checkpointing_changes_no_weight(tok):

@@ -8,6 +8,7 @@ __all__ = ['main']
 # %% ../../nbs/cli/main.ipynb #2c5122e2
 import sys
 import warnings
+from io import TextIOWrapper
 from typing import Any
 
 from .. import __version__
@@ -38,6 +39,8 @@ def _run(argv: list[str]) -> int:
 
 def main(argv: list[str] | None = None) -> int:
     "The `fasthugs` command."
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for consoles that lack a script's characters
     show_others = warnings.showwarning
 
     def show(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:

@@ -35,6 +35,8 @@ def stores_of(source: Any, tokenizer: MLMTokenizer, options: DataOptions, separa
     for group in [[path] for path in paths] if separately else [paths]:
         matches = [match for path in group for match in expand(path)]
         stores += [TokenStore(match) for match in matches if is_store(match)]
+        if options.cleaners and any(map(is_store, matches)):
+            warn("A prepared store is tokenized already, so rules do not reach it; give them to prepare.")
         if (files := [match for match in matches if not is_store(match)]) or not matches:
             stores.append(cached_store(Paths(files), vocab, options, options.cache_dir, tokenizer))
     for store in stores:

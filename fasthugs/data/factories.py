@@ -22,7 +22,7 @@ from .corpus import Corpus, Split, stores_of
 from .loader import ShuffledSortedDL, check_length
 from .options import DEFAULT_SEED, DataOptions, MaskOptions
 from .transforms import AddSpecialTokens, MLMTokenizer, MLMTokensLabels
-from ..errors import FasthugsError
+from ..errors import FasthugsError, suggestion
 from ..folders import PathLike
 from ..hub import Hub
 from ..options import from_keywords, names
@@ -134,6 +134,23 @@ def held_out_loader(dls: DataLoaders, source: Any, **kwargs: Any) -> ShuffledSor
     if not isinstance(dls.valid, ShuffledSortedDL):
         raise FasthugsError(
             "Loading another source needs ShuffledSortedDL; build the loaders with dl_type=ShuffledSortedDL."
+        )
+    known = [
+        *names(ReadOptions),
+        "cache_dir",
+        "bs",
+        "max_tokens",
+        "max_seq_len",
+        "seed",
+        "join",
+        "shuffle",
+        "num_workers",
+        "device",
+    ]
+    for name in kwargs.keys() - set(known):
+        raise FasthugsError(
+            f"There is no option {name!r} for a held-out source{suggestion(name, known)}; "
+            "it is masked like the validation set."
         )
     reading = {name: kwargs.pop(name) for name in (*names(ReadOptions), "cache_dir") if name in kwargs}
     options, stages = replace(options_of(dls), **reading), dls.valid.stages

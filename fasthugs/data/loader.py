@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Batch', 'check_length', 'PassBatches', 'ShuffledSortedDL']
 
-# %% ../../nbs/data/loader.ipynb #bf3e375a
+# %% ../../nbs/data/loader.ipynb #73fab11e
 import random
+import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -32,9 +33,15 @@ from ..options import check_counts
 from ..text.ragged import Ragged
 from ..text.vocab import Vocab
 
-# %% ../../nbs/data/loader.ipynb #4f84f9da
+# %% ../../nbs/data/loader.ipynb #ea9fd47b
 Batch = tuple[Tensor, ...]
 _DEFAULT_LONGEST = 512
+
+
+def _leave_signals_to_parent(worker: int) -> None:
+    "Schedulers signal every process of a job, and the parent needs its workers until it has saved."
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
 
 
 def check_length(max_seq_len: int, limit: int | None) -> None:
@@ -90,6 +97,7 @@ class PassBatches:
                 "pin_memory": self.dl.pin_memory,
                 "timeout": self.dl.timeout,
                 "generator": torch.Generator(),
+                "worker_init_fn": _leave_signals_to_parent,
             }
             yield from map(tuple, torch.utils.data.DataLoader(self, None, sampler=positions, **options))  # type: ignore[arg-type]
         else:
@@ -128,6 +136,11 @@ class ShuffledSortedDL(SortedDL):
     def vocab(self) -> Vocab:
         "The vocabulary of the dataset's transforms."
         return self.stages.framer.vocab
+
+    @property
+    def has_pairs(self) -> bool:
+        "Whether any rows are sentence pairs."
+        return any(store.splits is not None for store, _ in self.plan.parts)
 
     @property
     def masker(self) -> MLMTokensLabels | None:

@@ -58,7 +58,9 @@ class Pass:
             generator, self.rows = np.random.default_rng(seed), order.by_length.copy()
             for run in np.split(self.rows, order.run_ends[:-1]):
                 generator.shuffle(run)
-            generator.shuffle(self.batches[: len(self) - len(self) % group].reshape(-1, group))
+            groups = self.batches[: len(self) - len(self) % group].reshape(-1, group)
+            generator.shuffle(groups)
+            generator.permuted(groups, axis=1, out=groups)  # or rank 0 would always get the longest
 
     def __len__(self) -> int:
         return len(self.batches)

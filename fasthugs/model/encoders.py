@@ -27,7 +27,7 @@ class Inputs:
     segments: Tensor | None
     targets: Targets
     run_layer: Callable[..., Tensor] = lambda layer, *args: layer(*args)  # where recomputing and compiling come in
-    # A tied decoder has a dense gradient anyway. The lookup's few rows are then added to it, and need no table of their own.
+    # A tied decoder has a dense gradient anyway, to which the lookup's few rows can be added.
     sparse_lookup: bool = False
 
     def look_up(self, table: nn.Embedding) -> Tensor:

@@ -84,8 +84,10 @@ def choose_columns(names: Sequence[Any], sample: Sequence[Sequence[Any]], source
     found = next(
         filter(None, ([i for i, n in enumerate(names) if plain_name(n) in group] for group in _USUAL_NAMES)), []
     )
+    words = [mean([wordiness(row[i]) for row in sample if i < len(row)] or [0]) for i in range(len(names))]
+    if len(found) == 1 and plain_name(names[found[0]]) in _USUAL_NAMES[1] and words[found[0]] < 2 <= max(words):
+        found = []  # such as 'document' holding a file name, beside a column of prose
     if not found:
-        words = [mean([wordiness(row[i]) for row in sample if i < len(row)] or [0]) for i in range(len(names))]
         found = [i for i, count in enumerate(words) if count >= 2 and count * 4 > max(words)]
         if len(found) == 1 and sum(count >= 2 for count in words) > 1:
             reading.note(f"Took the column {names[found[0]]!r} of {source} as the text; give text_col for another.")

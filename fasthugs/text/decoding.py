@@ -62,6 +62,8 @@ def _looks_like_text(sample: bytes, encoding: str) -> bool:
 
 def _unmarked_utf16(sample: bytes) -> str | None:
     "In UTF-16, spaces and line ends have a zero byte, always on the same side."
+    if _looks_like_text(sample, "latin-1") and sample.decode(errors="replace").count("\ufffd") <= 1:
+        return None  # UTF-8 with a stray NUL
     for encoding in ("utf-16-le", "utf-16-be"):
         text = sample.decode(encoding, "replace")
         spaced = text.count(" ") + text.count("\n") > len(text) // 200
@@ -90,6 +92,8 @@ def detect_encoding(path: Path, reading: Reading) -> str:
         sample = file.read(_SAMPLE_BYTES)
         declared = next((name for bom, name in _BOMS.items() if sample.startswith(bom)), reading.options.encoding)
         encoding = declared or (_unmarked_utf16(sample) if b"\0" in sample else None)
+        if sample[257:262] == b"ustar":
+            raise FasthugsError(f"{path} is a tar archive; unpack it and give the folder.")
         if not _looks_like_text(sample, encoding or "latin-1"):
             raise FasthugsError(
                 f"{path} is a binary file, not text; export its text as txt, CSV, JSON Lines or Parquet."

@@ -95,7 +95,12 @@ def extend_tokenizer(
     is_list = (
         isinstance(given, Sequence | set)
         and not isinstance(given, str)
-        and all(isinstance(word, str) and not re.search(r"\s", word) for word in given)
+        and all(isinstance(word, str) for word in given)
+    )
+    is_list = is_list and (
+        isinstance(given, set)
+        or 2 * sum(len(word.split()) > 1 for word in given) <= len(given)
+        and not any(len(word) > 60 for word in given)
     )
     if is_list and not any(re.search(r"[./]", str(word)) for word in paths_in(given) or ()):
         found = _listed_forms(
@@ -104,6 +109,11 @@ def extend_tokenizer(
     else:
         found = _worst_split(backend, read_texts(given, **options), new_words, min_count)
     forms = {form: _pieces(backend, form) for form in found if form not in vocab.pieces}
+    if not forms:
+        warn(
+            "No token was added: the words are single tokens already, "
+            f"or occur fewer than min_count ({min_count}) times."
+        )
     extended = _with_forms(backend, forms)
     record = vocab.tok.init_kwargs.get(EXTENSION_KEY, {"pieces": {}})
     pieces = record["pieces"] | {str(extended.token_to_id(form)): old for form, old in forms.items()}

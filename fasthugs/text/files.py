@@ -75,7 +75,16 @@ def reading_from(path: Path) -> Iterator[None]:
     "Turn a damaged or unreadable file into a sentence."
     try:
         yield
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, BadZipFile, pa.ArrowException) as error:
+    except (
+        OSError,
+        EOFError,
+        UnicodeError,
+        KeyError,
+        zlib.error,
+        lzma.LZMAError,
+        BadZipFile,
+        pa.ArrowException,
+    ) as error:
         raise FasthugsError(
             f"Could not read {path} ({first_line(error)}); check that it is whole, readable and what its name says."
         ) from error
@@ -96,6 +105,9 @@ def _is_clutter(name: str) -> bool:
 
 def _files_under(folder: Path) -> list[Path]:
     entries = sorted(entry for entry in folder.iterdir() if not _is_clutter(entry.name))
+    entries = [
+        entry for entry in entries if not (entry.is_dir() and any(entry.glob("fasthugs-*.json")))
+    ]  # our own output
     if {"dataset_info.json", "state.json"} <= {entry.name for entry in entries}:
         return [entry for entry in entries if entry.name.startswith("data") and entry.suffix == ".arrow"]
     return [file for entry in entries for file in (_files_under(entry) if entry.is_dir() else [entry])]
@@ -118,8 +130,10 @@ def _folder_files(folder: Path) -> list[Path]:
 def expand(path: PathLike) -> list[Path]:
     "The files and folders that a path or a glob pattern names."
     path = Path(path).expanduser()
-    if path.exists():
+    if path.is_file() or path.is_dir():
         return [path]
+    if path.exists():
+        raise FasthugsError(f"{path} is a pipe or a device, which can be read only once; save its text to a file.")
     matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
     if matches := [match for match in matches if not _is_clutter(match.name)]:
         return matches

@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..errors import FasthugsError
-from .columns import SAMPLE_ROWS, cell_or_pair, choose_columns, plain_name
+from .columns import SAMPLE_ROWS, cell_or_pair, choose_columns, has_text_name, plain_name, wordiness
 from .decoding import open_bytes, open_text, read_lines
 from .documents import MAX_DOCUMENT_CHARS, Document, Reading, too_long
 
@@ -70,7 +70,9 @@ def read_jsonl(path: Path, reading: Reading) -> Iterator[Document]:
             except json.JSONDecodeError as error:
                 reading.reject(f"{path}, line {number}", f"it is not valid JSON ({error.msg.removesuffix(' at')})")
 
-    return read_records(records(), str(path), "line", reading)
+    with open_bytes(path) as file:
+        is_array = re.match(rb"(\xef\xbb\xbf)?\s*\[\s*(\{|\n)", file.read(100))  # saved under the wrong name
+    return read_json(path, reading) if is_array else read_records(records(), str(path), "line", reading)
 
 
 def _json_values(file: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
@@ -101,12 +103,17 @@ def _json_values(file: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
         line, at = line + text.count("\n", at, end), end
 
 
-def _unwrapped(values: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+def _unwrapped(values: Iterator[tuple[int, Any]], reading: Reading) -> Iterator[tuple[int, Any]]:
     'The records inside a lone object such as {"data": [...]}, or else `values` as they are.'
     head = list(islice(values, 2))
-    if len(head) == 1 and isinstance(wrapper := head[0][1], dict) and not isinstance(wrapper.get("text"), str):
-        lists = [v for v in wrapper.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-        if len(lists) == 1:
+    if len(head) == 1 and isinstance(wrapper := head[0][1], dict):
+        strings = {name: value for name, value in wrapper.items() if isinstance(value, str)}
+        lists = [v for v in wrapper.values() if isinstance(v, list) and v and isinstance(v[0], dict | str)]
+        if len(lists) == 1 and not has_text_name(list(strings), reading):
+            if any(wordiness(value) >= 8 for value in strings.values()):
+                reading.note(
+                    "Took the list inside a JSON object as its documents, and not the text beside it; text_col chooses."
+                )
             return ((head[0][0], record) for record in lists[0])
     return chain(head, values)
 
@@ -114,7 +121,7 @@ def _unwrapped(values: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
 def read_json(path: Path, reading: Reading) -> Iterator[Document]:
     "Documents from a JSON array, or from JSON values that follow one another."
     with open_text(path, reading) as file:
-        yield from read_records(_unwrapped(_json_values(file, path)), str(path), "line", reading)
+        yield from read_records(_unwrapped(_json_values(file, path), reading), str(path), "line", reading)
 
 # %% ../../nbs/text/records.ipynb #9a691f09
 _BATCH_ROWS = 1000

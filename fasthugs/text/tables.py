@@ -39,7 +39,8 @@ def _usual_width(sample: Sequence[Row]) -> int:
 def _named_header(sample: Sequence[Row], reading: Reading) -> int | None:
     width, found = _usual_width(sample), None
     for index, (_, cells) in enumerate(sample[:_MAX_TITLE_ROWS]):
-        if has_text_name(cells, reading):
+        is_data = index and _filled(sample[index - 1][1]) >= width > 1 and max(map(wordiness, cells)) >= 3
+        if has_text_name(cells, reading) and not is_data:
             if _filled(cells) > 1 or width == 1:
                 return index
             found = index if found is None else found  # a lone column, unless it turns out to be a title
@@ -84,7 +85,11 @@ def _table_documents(rows: Iterable[Row], source: str, unit: str, reading: Readi
 
     def values() -> Iterator[tuple[int, Any]]:
         for number, cells in chain(sample[top:] if headless else body, rows):
-            if len(cells) <= max(columns) or (unit == "line" and _filled(cells[len(names) :])):
+            # An empty cell too many is harmless, unless it may have been pushed there by a separator in the text.
+            is_shifted = (
+                len(cells) > len(sample[top][1]) and max(columns) < len(names) - 1 and _filled(cells[len(names) - 1 :])
+            )
+            if len(cells) <= max(columns) or (unit == "line" and (is_shifted or _filled(cells[len(names) :]))):
                 reading.reject(
                     f"{source}, {unit} {number}", f"it has {len(cells)} cell(s) where the header has {len(names)}"
                 )
@@ -130,6 +135,14 @@ def _csv_rows(
                 reading.reject(f"{source}, line {number}", fault)
                 continue
             cells = line.rstrip("\n").split(separator)
+        else:
+            if (
+                separator == "\t"
+                and len(taken) > 1
+                and all(line.count("\t") == len(cells) - 1 > 0 for _, line in taken)
+            ):
+                again.extendleft(reversed(taken[1:]))  # whole rows between two stray quotes
+                cells = taken[0][1].rstrip("\n").split(separator)
         finally:
             csv.field_size_limit(limit)
         yield taken[0][0], cells
@@ -146,7 +159,10 @@ def _dialect(head: list[tuple[int, str]], separators: str, reading: Reading) -> 
             width = widths.most_common(1)[0][0] if named is None else len(sample[named][1])
             evenness = widths[width] / max(1, len(sample) - 2)
             number = next(n for n, cells in sample[named or 0 :] if len(cells) == width)
-            is_table = width > 1 and (named is not None or evenness >= 0.8)
+            # Without a header, commas that a space always follows are those of prose.
+            text = "".join(line for _, line in head)
+            is_prose = separator in ",;" and text.count(separator) == text.count(f"{separator} ") and '"' not in text
+            is_table = width > 1 and (named is not None or (evenness >= 0.8 and not is_prose))
             scores[separator] = (named is not None, is_table, evenness, number)
     separator = max(scores, key=lambda s: scores[s][:3], default="")
     if not separator or not scores[separator][1]:

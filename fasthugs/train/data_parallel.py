@@ -7,6 +7,7 @@ __all__ = ['DataParallel']
 
 # %% ../../nbs/train/data_parallel.ipynb #f9ff4f8d
 from contextlib import ExitStack
+from inspect import signature
 from typing import Any
 
 import torch
@@ -39,12 +40,15 @@ class DataParallel(Callback):
                 "The ranks have different data, batch sizes or seeds; give each the whole corpus and the same settings."
             )
         self.group = team.group if learn.device.type == "cpu" else None
+        buffers = (
+            "forward_sync_buffers"
+            if "forward_sync_buffers" in signature(DistributedDataParallel).parameters
+            else "broadcast_buffers"
+        )
+        constant: dict[str, Any] = {buffers: False}  # renamed between the torch versions that we support
         # A fast encoder uses every parameter; a stock model may not.
         self.wrapped = DistributedDataParallel(
-            learn.model,
-            process_group=self.group,
-            broadcast_buffers=False,
-            find_unused_parameters=not learn.model.encoder,
+            learn.model, process_group=self.group, find_unused_parameters=not learn.model.encoder, **constant
         )
         self.unsynced = learn.cleanup.enter_context(ExitStack())
         learn.cleanup.callback(vars(self).update, wrapped=None, group=None, unsynced=None)  # none of them pickles

@@ -187,7 +187,6 @@ def _fit_loaders(dls: Any, model: MLMModel) -> None:
         if isinstance(dl, ShuffledSortedDL):
             check_length(dl.asked_seq_len or 0, model.max_length)
             dl.model_limit = model.max_length
-            model.pairs |= any(store.splits is not None for store, _ in dl.plan.parts)
 
 
 def mlm_learner(

@@ -176,7 +176,7 @@ class ResumableLearner(Learner):
         return torch.device(getattr(self.dls, "device", None) or "cpu")
 
     def __call__(self, event_name: Any) -> None:
-        # fastai has every callback search itself, the learner and the model for every event, which shows in a small step.
+        # fastai has each callback search itself, the learner and the model for each event, which slows a small step.
         for name in [event_name] if isinstance(event_name, str) else event_name:
             for cb in sorted(self.cbs, key=attrgetter("order")):
                 if (
@@ -190,6 +190,10 @@ class ResumableLearner(Learner):
     def find_cb(self, kind: type[CB]) -> CB | None:
         "The callback of this `kind`, if there is one."
         return next((cb for cb in self.cbs if isinstance(cb, kind)), None)
+
+    def to_detach(self, b: Any, cpu: bool = True, gather: bool = False) -> Any:
+        "Never gathers, as fastai would for each batch: ranks differ in their batches, and sum their metrics at the end."
+        return super().to_detach(b, cpu, gather=False)
 
     def say(self, message: str) -> None:
         "Print a line above any progress bar."

@@ -33,6 +33,7 @@ class GatherTargets(Callback):
         )  # fastai's subclasses slow every operation
         learn.batch_tokens, device = int((x != learn.model.vocab.pad_id).sum()), learn.device
         learn.known_hits = None
+        learn.model.pairs = getattr(learn.dl, "has_pairs", learn.model.pairs)  # joined documents have separators too
         if xla := learn.find_cb(XlaSteps):
             learn.batch_targets = int((y != IGNORE).sum())
             learn.xb, *learn.yb = xla.place(x, y)

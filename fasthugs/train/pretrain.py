@@ -43,8 +43,6 @@ def _resolved(learn: Any, settings: RunSettings) -> RunSettings:
         lr=learn.lr, wd=learn.wd, label_smoothing=getattr(learn.loss_func, "label_smoothing", None)
     )
     settings = settings.over(**(CONTINUED if learn.model.origin.pretrained else FROM_SCRATCH))
-    if settings.steps is None and settings.time_limit is None:
-        settings = settings.over(epochs=1)
     own = learn.find_cb(MixedPrecision)
     precision = (
         settings.precision if settings.precision != "auto" else own.precision if own else choose_precision(learn.device)
@@ -64,7 +62,11 @@ def _callbacks(out: Any, settings: RunSettings) -> list[RunCallback]:
         SafeStep(settings.clip),
         Schedule(settings.schedule or "linear", settings.warmup or 0),
         ValidateEvery(settings.eval_every, settings.patience),
-        RunLength(settings.steps, settings.epochs, settings.time_limit),
+        RunLength(
+            settings.steps,
+            settings.epochs or (None if settings.steps or settings.time_limit else 1),
+            settings.time_limit,
+        ),
         StopOnSignal(),
         RunLog(out, settings.train_metrics, settings.tensorboard),
         Checkpointing(out, settings.save_every, settings.save_minutes, settings.keep, settings.restore_best),

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['resolved_config', 'config_text', 'RunFolder']
 
-# %% ../../nbs/train/run_folder.ipynb #1fc46092
+# %% ../../nbs/train/run_folder.ipynb #8c71a7d5
+import math
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..data.options import DataOptions
 from ..folders import marker, replace_text, write_json
 from ..model.export import library_versions
 from ..options import CONFIG_FORMAT, names
+from ..text.extend import EXTENSION_KEY
 from .checkpoints import Checkpointing
 from .settings import RunSettings
 from .state import RunCallback
@@ -57,6 +59,12 @@ def resolved_config(learn: Any, settings: RunSettings) -> dict[str, Any]:
         **data,
         **vars(settings),
     }
+    if EXTENSION_KEY in dl.vocab.tok.init_kwargs and dl.vocab.name == dl.vocab.tok.init_kwargs[EXTENSION_KEY]["base"]:
+        config["tokenizer"] = None  # extended in memory, so its name is still that of its base
+    if options.valid is None and getattr(getattr(dl.dataset, "documents", None), "held_out", None):
+        config["valid"] = ...
+    if not all(p.requires_grad for p in learn.model.parameters()):
+        config["frozen layers"] = ...
     return {name: value.item() if hasattr(value, "item") else value for name, value in config.items()}
 
 
@@ -128,6 +136,8 @@ class RunFolder(RunCallback):
         ending = (
             f"{_ENDINGS.get(state.stop_reason, 'Finished')} after {state.step:,} steps and {state.tokens:,} tokens."
         )
+        if state.finished and (state.best_metric or 0) > state.first_metrics.get("valid_loss", math.inf):
+            ending += " No validation was as good as the one before training; try a lower lr."
         if state.finished or state.stop_reason == "paused":
             step = learn.find_cb(Checkpointing).weights_step
             learn.facts = {

@@ -29,6 +29,7 @@ class TrainingState:
     group: int = 1  # how many batches a step took when this epoch's order was drawn
     validated_step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # of the last validation
+    first_metrics: dict[str, float] = field(default_factory=dict)  # of the one before the first step
     best_metrics: dict[str, float] = field(default_factory=dict)
     best_step: int | None = None
     stale_evaluations: int = 0  # validations since the best

@@ -39,7 +39,7 @@ class ValidateEvery(RunCallback):
         state = self.learn.state
         if state.validated_step is None:
             self._measure()
-            state.validated_step = state.step
+            state.validated_step, state.first_metrics = state.step, state.metrics
         self.after_batch()  # in case a run was stopped with one due
         if state.stop_reason:
             raise CancelFitException

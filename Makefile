@@ -1,0 +1,65 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+# Two test processes on two cores: more threads than that only get in each other's way.
+ONE_THREAD := OMP_NUM_THREADS=1
+
+LOCK ?= requirements.lock
+COMPILE = $(BIN)/uv pip compile setup.py --quiet --python-version 3.11 --extra dev --extra datasets --extra tensorboard \
+	--no-header --no-annotate $(LOCK_ARGS)
+ON_XLA := $(ONE_THREAD) PJRT_DEVICE=CPU
+
+.PHONY: setup demo test test-slow test-xla lint check-export wheel export lock
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: $(LOCK) settings.ini
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --no-deps -r $(LOCK)
+	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation -e .
+	$(BIN)/python -m pip check
+	touch $@
+
+demo: setup
+	$(BIN)/fasthugs demo
+
+test: setup
+	$(ONE_THREAD) $(BIN)/nbdev-test
+	$(ONE_THREAD) $(BIN)/pytest -q -n 2 $(PYTEST_ARGS)
+
+test-slow: setup
+	$(ONE_THREAD) $(BIN)/pytest -q -m slow
+
+# Linux on x86-64 only. The other tests run here too, since this is also the oldest torch that is supported.
+test-xla:
+	$(MAKE) setup VENV=.venv-xla LOCK=requirements-xla.lock
+	$(ON_XLA) CPU_NUM_DEVICES=1 .venv-xla/bin/pytest -q -n 2 -m xla
+	$(ON_XLA) CPU_NUM_DEVICES=8 .venv-xla/bin/pytest -q -n 2 -m xla
+	$(ONE_THREAD) .venv-xla/bin/pytest -q -n 2 -m "not xla and not slow and not download"
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check --quiet nbs tests benchmarks setup.py
+	$(BIN)/mypy
+
+export: setup
+	$(BIN)/ruff format --quiet nbs tests benchmarks
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+
+# Cleans and exports a copy, so that it also sees modules whose notebook is gone.
+check-export: setup
+	@copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && bin=$$(cd $(BIN) && pwd) \
+	&& cp -R nbs pyproject.toml "$$copy" && mkdir "$$copy/fasthugs" \
+	&& cp fasthugs/__init__.py fasthugs/py.typed "$$copy/fasthugs" \
+	&& (cd "$$copy" && "$$bin/nbdev-clean" && "$$bin/nbdev-export") \
+	&& diff -r -x .ipynb_checkpoints nbs "$$copy/nbs" && diff -r -x __pycache__ fasthugs "$$copy/fasthugs" \
+	|| { echo "The notebooks are not clean, or the export is not current: run 'make export'."; exit 1; }
+
+wheel: setup
+	$(BIN)/python -m build --no-isolation --outdir dist . >/dev/null
+
+lock: setup
+	$(COMPILE) --universal --output-file requirements.lock
+	printf 'torch==2.9.1\ntorch_xla==2.9.0\n' | $(COMPILE) --extra xla --constraints - \
+		--python-platform x86_64-manylinux_2_28 --output-file requirements-xla.lock
