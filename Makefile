@@ -33,8 +33,8 @@ test-slow: setup
 # Linux on x86-64 only. The other tests run here too, since this is also the oldest torch that is supported.
 test-xla:
 	$(MAKE) setup VENV=.venv-xla LOCK=requirements-xla.lock
-	$(ON_XLA) CPU_NUM_DEVICES=1 .venv-xla/bin/pytest -q -n 2 -m xla
-	$(ON_XLA) CPU_NUM_DEVICES=8 .venv-xla/bin/pytest -q -n 2 -m xla
+	$(ON_XLA) CPU_NUM_DEVICES=1 .venv-xla/bin/pytest -q -m xla
+	$(ON_XLA) CPU_NUM_DEVICES=8 .venv-xla/bin/pytest -q -m xla
 	$(ONE_THREAD) .venv-xla/bin/pytest -q -n 2 -m "not xla and not slow and not download"
 
 lint: setup

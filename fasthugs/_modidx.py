@@ -1166,6 +1166,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'fasthugs.train.team.Team.lead': ('train/team.html#team.lead', 'fasthugs/train/team.py'),
                                      'fasthugs.train.team.Team.total': ('train/team.html#team.total', 'fasthugs/train/team.py'),
                                      'fasthugs.train.team._joined': ('train/team.html#_joined', 'fasthugs/train/team.py'),
+                                     'fasthugs.train.team._leave': ('train/team.html#_leave', 'fasthugs/train/team.py'),
                                      'fasthugs.train.team.current_team': ('train/team.html#current_team', 'fasthugs/train/team.py')},
             'fasthugs.train.xla_runtime': { 'fasthugs.train.xla_runtime.Xla': ( 'train/xla_runtime.html#xla',
                                                                                 'fasthugs/train/xla_runtime.py'),

@@ -51,7 +51,7 @@ _all_ = [
     MLMTokenizer, AddSpecialTokens, MLMTokensLabels, ShuffledSortedDL, MLMBlock, MLMDataLoaders,
     read_documents, prepare, list_cache, clear_cache, train_tokenizer, extend_tokenizer,
     mlm_learner, MLMLearner, evaluate, TrainingState, FasthugsError, FasthugsWarning,
-    Checkpointing, RunLength, RunLog, SafeStep, Schedule, StopOnSignal, TokenAccumulation, ValidateEvery, 
+    Checkpointing, RunLength, RunLog, SafeStep, Schedule, StopOnSignal, TokenAccumulation, ValidateEvery,
     Hogwild, launch,
     Datasets, DataBlock, ColReader, RandomSplitter, fix_html, load_learner,
     Callback, CSVLogger, EarlyStoppingCallback, GradientClip, ReduceLROnPlateau, SaveModelCallback, ShowGraphCallback,

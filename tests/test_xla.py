@@ -55,7 +55,7 @@ assert not torch_xla._XLAC._xla_runtime_is_initialized()
     "family, settings", [("xlm-roberta", {}), ("modernbert", {"accumulate": 2}), ("distilbert", {})]
 )
 def test_the_loss_follows_the_cpus(tok, family, settings):
-    sizes = {"max_seq_len": 32} if family == "xlm-roberta" else {"max_seq_len": 12, "texts": VARIED[20:36]}
+    sizes = {} if family == "xlm-roberta" else {"join": True, "max_seq_len": 12}  # one shape compiles sooner
     on_xla, on_cpu = learner(tok, family, **sizes), learner(tok, family, **sizes)
     on_xla.pretrain("xla", steps=12, lr=1e-2, device="xla", **settings)
     on_cpu.pretrain("cpu", steps=12, lr=1e-2, **settings)
@@ -127,5 +127,5 @@ def test_a_non_finite_step_is_skipped_on_the_device(tok):
     seen = []
     with pytest.warns(FasthugsWarning, match="Step 2 was skipped"):
         cbs = [Poison({2}), *(At(step, lambda learn: seen.append(weights(learn))) for step in (1, 2, 3))]
-        learner(tok, max_seq_len=8, texts=VARIED[30:40]).pretrain("run", steps=3, device="xla", cbs=cbs)
+        learner(tok, join=True).pretrain("run", steps=3, device="xla", cbs=cbs)
     assert same_weights(seen[0], seen[1]) and not same_weights(seen[1], seen[2])

@@ -69,12 +69,9 @@ class _Parser(ArgumentParser):
 
     def data(self, nargs: str = "+") -> None:
         self.keys.append("data")
+        optional: dict[str, Any] = {"default": []} if nargs == "*" else {}
         self.add_argument(
-            "data",
-            nargs=nargs,
-            **({"default": []} if nargs == "*" else {}),
-            metavar="DATA",
-            help="files, folders, patterns or prepared stores",
+            "data", nargs=nargs, **optional, metavar="DATA", help="files, folders, patterns or prepared stores"
         )
 
     def hub(self) -> None:

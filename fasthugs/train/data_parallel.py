@@ -51,7 +51,7 @@ class DataParallel(Callback):
             learn.model, process_group=self.group, find_unused_parameters=not learn.model.encoder, **constant
         )
         self.unsynced = learn.cleanup.enter_context(ExitStack())
-        learn.cleanup.callback(vars(self).update, wrapped=None, group=None, unsynced=None)  # none of them pickles
+        learn.cleanup.callback(self.__dict__.update, wrapped=None, group=None, unsynced=None)  # none of them pickles
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         "The model's forward pass in training."

@@ -192,7 +192,7 @@ class ResumableLearner(Learner):
         return next((cb for cb in self.cbs if isinstance(cb, kind)), None)
 
     def to_detach(self, b: Any, cpu: bool = True, gather: bool = False) -> Any:
-        "Never gathers, as fastai would for each batch: ranks differ in their batches, and sum their metrics at the end."
+        "Unlike fastai's, it never gathers: ranks differ in their batches, and sum their metrics at the end."
         return super().to_detach(b, cpu, gather=False)
 
     def say(self, message: str) -> None:

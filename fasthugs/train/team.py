@@ -79,11 +79,16 @@ class Team:
             ) from error
 
 
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 @cache
 def _joined() -> Team:
     if not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=_ARRIVAL)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_leave)
         dist.all_reduce(torch.zeros(1))  # until all have come
     return Team(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=_SILENCE))
 

@@ -52,6 +52,8 @@ class XlaSteps(Callback):
     def before_train(self) -> None:
         learn, library = self.learn, start_xla().library
         library.manual_seed(derive(learn.dls.train.seed, "dropout", learn.state.first_pass, learn.state.step) % 2**31)
+        if hasattr(learn.opt, "tensors"):  # or the first step's graph would be one of its own
+            learn.opt.tensors(p for p in learn.model.parameters() if p.requires_grad)
         library.sync()
 
     def place(self, x: Tensor, y: Tensor) -> tuple[tuple[Tensor, Targets], Tensor]:
