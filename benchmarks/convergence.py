@@ -1,6 +1,6 @@
 """The validation loss that fasthugs and Trainer reach from one checkpoint in the same steps.
 
-python benchmarks/convergence.py --corpus wikipedia.jsonl
+python benchmarks/convergence.py --corpus medical.csv
 """
 
 import argparse

@@ -7,11 +7,11 @@ import sys
 
 import pytest
 import torch
-from helpers import TEXTS, At, logged, same_weights, tiny_learner, weights
+from helpers import TEXTS, At, logged, same_weights, tiny_dls, tiny_learner, weights
 from test_run_control import Poison
 from transformers import AutoModelForMaskedLM
 
-from fasthugs.lm import Callback, FasthugsError, FasthugsWarning
+from fasthugs.lm import Callback, FasthugsError, FasthugsWarning, mlm_learner
 from fasthugs.train import xla_runtime
 
 VARIED = [text[: 10 + 2 * i] for i, text in enumerate(TEXTS[:60])]
@@ -96,9 +96,8 @@ def test_no_more_compiling_no_fallback_and_no_sync(tok, monkeypatch):
     epoch, (compiled, fetched) = len(learn.dls.train), zip(*counters.seen)
     assert compiled[2 * epoch] == compiled[-1] > 0
     assert set(counters.fallbacks) <= {"aten::_local_scalar_dense"}  # which is `.item()`, for the log
-    quiet = [
-        step for step in range(2, len(fetched) + 1) if step % epoch and step % 10
-    ]  # no validation, no look at NaNs
+    # Not around an epoch's end, which validates and records, nor at the look for lasting NaNs.
+    quiet = [step for step in range(2, len(fetched) + 1) if step % epoch > 1 and step % 10]
     assert all(fetched[step - 1] == fetched[step - 2] for step in quiet)
     assert {p.dtype for p in learn.hf_model.parameters()} == {torch.float32}
     assert os.environ["CPU_NUM_DEVICES"] == "1" or all("devices=[8,1]" in spec for spec in counters.shardings)
@@ -120,6 +119,12 @@ def test_checkpoints_move_both_ways_and_saving_detaches_nothing(tok):
             cbs=At(stop, lambda _: signal.raise_signal(signal.SIGINT)),
         )
     torch.testing.assert_close(weights(learn), weights(calm), atol=1e-3, rtol=0)
+
+
+@pytest.mark.xla
+def test_a_model_that_transformers_loaded_trains(checkpoint):
+    learn = mlm_learner(tiny_dls(checkpoint, join=True), AutoModelForMaskedLM.from_pretrained(checkpoint))
+    assert learn.pretrain("run", steps=1, device="xla").finished
 
 
 @pytest.mark.xla

@@ -62,13 +62,13 @@ def _hash_of(hf_model: nn.Module, skipped: set[str]) -> str:
 
 def _pretrained(name: str, hub: Hub) -> tuple[Any, Origin]:
     with _without_load_report():
-        # Half-precision checkpoints would otherwise train in half precision.
-        hf_model, report = hub.load(
-            AutoModelForMaskedLM, name, "masked language model", dtype=torch.float32, output_loading_info=True
-        )
+        # Half-precision checkpoints would otherwise train in half precision. Kernels from the Hub would be fetched
+        # unasked, displace the fast encoders, and fail on XLA.
+        options = {"dtype": torch.float32, "use_kernels": False, "output_loading_info": True}
+        hf_model, report = hub.load(AutoModelForMaskedLM, name, "masked language model", **options)
         spare = {}
         if any("pooler" in key for key in report["unexpected_keys"]):  # classifiers start from it
-            base, base_report = hub.load(AutoModel, name, "model", dtype=torch.float32, output_loading_info=True)
+            base, base_report = hub.load(AutoModel, name, "model", **options)
             pooler = {
                 key: weight
                 for key, weight in base.state_dict().items()

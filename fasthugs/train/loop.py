@@ -163,6 +163,7 @@ class ResumableLearner(Learner):
             (self.add_cbs if on_xla else self.remove_cbs)([XlaSteps, XlaAfterRecorder])
         if on_xla and next(self.model.parameters()).device.type != "xla":
             start_xla()
+            self.model.hf_model.use_kernels = False  # transformers has none for XLA, and fails looking for them
             with stage("moving the model to its devices", "the model does not fit their memory, or the host's"):
                 move_keeping_ties(self.model, self.device)
         move_keeping_ties(self.model, self.device)

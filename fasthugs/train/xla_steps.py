@@ -44,13 +44,18 @@ class XlaSteps(Callback):
     "Pads and shards batches, and tells XLA where a step ends. A learner on the device 'xla' adds it by itself."
 
     order = SafeStep.order + 1
+    has_begun: bool
 
     def before_fit(self) -> None:
         self.seen: set[tuple[Any, ...]] = set()
+        self.has_begun = False
         self.compiling = self.learn.cleanup.enter_context(ExitStack())
 
     def before_train(self) -> None:
         learn, library = self.learn, start_xla().library
+        if self.has_begun:
+            return
+        self.has_begun = True  # not in `before_fit`, which comes before a checkpoint is loaded
         library.manual_seed(derive(learn.dls.train.seed, "dropout", learn.state.first_pass, learn.state.step) % 2**31)
         if hasattr(learn.opt, "tensors"):  # or the first step's graph would be one of its own
             learn.opt.tensors(p for p in learn.model.parameters() if p.requires_grad)
