@@ -1,11 +1,11 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from helpers import TEXTS, tiny_learner
 from hypothesis import HealthCheck, settings
-
-from fasthugs.lm import train_tokenizer
+from transformers import PreTrainedTokenizerFast
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -13,7 +13,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 KINDS = ["wordpiece", "bpe", "unigram"]
-OTHER_SCRIPTS = ["我们今天在图书馆里读了很多有意思的书。", "วันนี้เราอ่านหนังสือที่น่าสนใจหลายเล่มในห้องสมุด", "किताब में लिखा है"]
 
 
 def pytest_collection_modifyitems(items):
@@ -35,9 +34,17 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def seeded_dropout():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def tokenizers():
-    return {kind: train_tokenizer([*TEXTS, *OTHER_SCRIPTS, "<s> [] /"], 600, kind=kind) for kind in KINDS}
+    "`train_tokenizer` on `TEXTS` and a little Chinese, Thai and Hindi. Stored, as training is not repeatable."
+    specials = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
+    folder = Path(__file__).with_name("vocabularies")
+    return {kind: PreTrainedTokenizerFast(tokenizer_file=str(folder / f"{kind}.json"), **specials) for kind in KINDS}
 
 
 @pytest.fixture(scope="session")

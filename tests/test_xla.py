@@ -101,7 +101,8 @@ def test_no_more_compiling_no_fallback_and_no_sync(tok, monkeypatch):
     assert all(fetched[step - 1] == fetched[step - 2] for step in quiet)
     assert {p.dtype for p in learn.hf_model.parameters()} == {torch.float32}
     assert os.environ["CPU_NUM_DEVICES"] == "1" or all("devices=[8,1]" in spec for spec in counters.shardings)
-    assert logged("run")[-1]["valid_loss"] < logged("run")[0]["valid_loss"] - 0.3
+    losses = torch.tensor([record["loss"] for record in logged("run")[1:]])
+    assert losses[-epoch:].mean() < losses[:epoch].mean() - 0.5
 
 
 @pytest.mark.xla
