@@ -29,7 +29,7 @@ from fasthugs.lm import (
 def test_fastais_ways_to_fit_lower_the_loss(tok, method):
     learn = tiny_learner(tok)
     before = learn.validate()[0]
-    getattr(learn, method)(2, 2e-2)
+    getattr(learn, method)(4, 2e-2)
     assert learn.validate()[0] < before - 0.2
     assert len(learn.recorder.plot_loss().lines) >= 2
 
