@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -128,6 +129,7 @@ def test_two_nodes_resume_one_process_without_sharing_a_folder(checkpoint, corpu
         for rank, folder in enumerate([".", "elsewhere"])
     ]
     printed = [process.communicate(timeout=150)[0] for process in nodes]
+    printed = [re.sub(r"\[Gloo\].*\n", "", text) for text in printed]  # torch 2.9 greets on every rank
     assert (
         [process.returncode for process in nodes] == [0, 0]
         and "2 batches instead of 1" in printed[0]
