@@ -5,7 +5,9 @@ import torch
 from transformers import AutoConfig
 
 from fasthugs.lm import Callback, MLMDataLoaders, mlm_learner
+from fasthugs.model.growing import vocabulary_weights
 from fasthugs.text.sample import python_reference
+from fasthugs.train.optimizer import AdamW
 
 TEXTS = python_reference()[:120]
 _SIZES = {
@@ -43,7 +45,12 @@ def tiny_dls(tok, texts=TEXTS, **options):
 
 
 def tiny_learner(tok, family="bert", dropout=None, learner=None, **options):
-    return mlm_learner(tiny_dls(tok, **options), tiny_config(family, dropout), **(learner or {}))
+    "With AdamW, under which runs that differ in rounding stay close, and with the token frequencies yet to learn."
+    learner = {"opt_func": AdamW, "lr": 5e-4} | (learner or {})
+    learn = mlm_learner(tiny_dls(tok, **options), tiny_config(family, dropout), **learner)
+    for bias in (weight for weight in vocabulary_weights(learn.hf_model) if weight.ndim == 1):
+        bias.data.zero_()
+    return learn
 
 
 def weights(learn):

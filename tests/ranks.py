@@ -17,6 +17,7 @@ from fasthugs.lm import Callback, FasthugsError
 TWINS = {
     "bert": ({"family": "bert", "bs": 15}, {"epochs": 2}, 1),
     "accumulated": ({"family": "modernbert", "max_tokens": 700}, {"steps": 7}, 2),
+    "muon": ({"family": "modernbert", "bs": 15}, {"steps": 4, "optimizer": "muon"}, 1),
     "stock": ({"family": "deberta-v2:new-head", "bs": 15}, {"epochs": 1}, 1),
 }
 
@@ -62,7 +63,7 @@ def error_of(work):
 
 def main(tok):
     rank, found, watch, counter = int(os.environ["RANK"]), {}, Watch(), CountReductions()
-    for name, cbs in (("bert", watch), ("accumulated", counter), ("stock", None)):
+    for name, cbs in (("bert", watch), ("accumulated", counter), ("muon", None), ("stock", None)):
         found[name] = weights(twin(tok, name, ranks=2, cbs=cbs))
     found |= {"batches": watch.seen, "reductions": counter.reductions, "validations": validations(tok)}
 

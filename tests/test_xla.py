@@ -52,7 +52,8 @@ assert not torch_xla._XLAC._xla_runtime_is_initialized()
 
 @pytest.mark.xla
 @pytest.mark.parametrize(
-    "family, settings", [("xlm-roberta", {}), ("modernbert", {"accumulate": 2}), ("distilbert", {})]
+    "family, settings",
+    [("xlm-roberta", {}), ("modernbert", {"accumulate": 2, "optimizer": "muon"}), ("distilbert", {})],
 )
 def test_the_loss_follows_the_cpus(tok, family, settings):
     sizes = {} if family == "xlm-roberta" else {"join": True, "max_seq_len": 12}  # one shape compiles sooner

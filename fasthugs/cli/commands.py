@@ -22,11 +22,14 @@ from ..folders import check_ours
 from ..hub import Hub
 from ..model.fill import fill_mask
 from ..model.loading import load_model
+from ..model.presets import preset_named
 from ..model.wrapper import MLMModel
 from ..options import names
 from ..tasks.demo import demo as run_demo
+from ..tasks.scratch import lacks_tokenizer, run_tokenizer, with_preset_sizes
 from ..text.cache import cache_folder
 from ..text.new_tokenizer import save_tokenizer
+from ..text.options import ReadOptions
 from ..text.report import report_on
 from ..text.sources import Paths
 from ..text.vocab import Vocab
@@ -50,6 +53,16 @@ def demo(settings: Settings) -> None:
     run_demo(**settings)
 
 
+def _tokenizer_for(settings: Settings) -> Any:
+    model, size = settings["model"], settings["vocab_size"]
+    is_new = settings["scratch"] or preset_named(model)
+    if size and (settings["tokenizer"] or not is_new):
+        raise FasthugsError("--vocab-size trains a new tokenizer; give it with --scratch, and without --tokenizer.")
+    if is_new and not settings["tokenizer"] and (size or lacks_tokenizer(model)):
+        return run_tokenizer(settings["data"], model, settings["out"], size, **_only(settings, ReadOptions))
+    return settings["tokenizer"] or model
+
+
 def pretrain(settings: Settings) -> int:
     for name, flag in (("data", "DATA"), ("model", "--model"), ("out", "--out")):
         if not settings[name]:
@@ -57,12 +70,13 @@ def pretrain(settings: Settings) -> int:
     run, data, hub = _only(settings, RunSettings), _only(settings, DataOptions), _only(settings, Hub)
     RunSettings(**run)  # checked before the slow part
     check_ours(settings["out"], "run")
-    tokenizer = settings["tokenizer"] or settings["model"]
+    tokenizer, device = _tokenizer_for(settings), choose_device(run["device"])
     data |= hub | {
         "valid": data["valid"] and Paths(data["valid"]),
         "revision": hub["revision"] if tokenizer == settings["model"] else None,
     }
-    dls = lm.MLMDataLoaders.from_files(settings["data"], tokenizer, device=choose_device(run["device"]), **data)
+    data = with_preset_sizes(settings["model"], device, data)
+    dls = lm.MLMDataLoaders.from_files(settings["data"], tokenizer, device=device, **data)
     learn = lm.mlm_learner(dls, settings["model"], pretrained=not settings["scratch"], fast=settings["fast"], **hub)
     return _EXIT_CODES.get(learn.pretrain(settings["out"], **run).stop_reason, 0)
 

@@ -110,13 +110,14 @@ def parser_for(command: str) -> _Parser:
             parser.flag("steps", int, "optimizer steps", 300)
             parser.flag("out", str, "keep the run in this folder")
         case "pretrain":
-            parser.flag("model", str, _MODEL_HELP)
+            parser.flag("model", str, f"{_MODEL_HELP}; from scratch also tiny, mini, small, base or a config.json")
             parser.flag("out", str, "the run's folder, which gets model/, metrics.jsonl and checkpoints/")
             parser.add_argument(
                 "--config", metavar="FILE", help="settings in YAML; later files override earlier ones, and flags all"
             )
             parser.flag("scratch", bool, "take only the model's architecture, and start from random weights")
             parser.flag("tokenizer", str, "a tokenizer other than the model's own")
+            parser.flag("vocab_size", int, "train a tokenizer of this size (default for a preset: 8192 to 32768)")
             parser.flag("fast", bool, "use the exact fast paths; --no-fast runs the stock forward pass", True)
             parser.options(RunSettings)
             parser.options(DataOptions)

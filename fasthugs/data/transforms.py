@@ -92,6 +92,7 @@ class KeyedIds:
 
     ids: Tensor
     keys: np.ndarray
+    rate: float | None = None  # in place of `mlm_probability`
 
 
 def too_long_error(length: int, limit: int) -> FasthugsError:
@@ -143,9 +144,8 @@ class MLMTokensLabels(ItemTransform):
     def encodes(self, batch: Any) -> Any:
         batch, vocab, options = self._keyed(batch), self.vocab, self.options
         ids = np.atleast_2d(batch.ids.numpy(force=True)).astype(np.int64, copy=False)
-        draw = Draw(
-            ids, ~vocab.is_special[ids], batch.keys, options.mlm_probability, lambda ids: self._word_finder(ids)
-        )
+        rate = batch.rate or options.mlm_probability
+        draw = Draw(ids, ~vocab.is_special[ids], batch.keys, rate, lambda ids: self._word_finder(ids))
         targets = (
             scored_targets(draw, options.strategy) if callable(options.strategy) else STRATEGIES[options.strategy](draw)
         )

@@ -10,8 +10,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from transformers import ModernBertConfig
-
 from ..data.factories import MLMDataLoaders
 from ..folders import PathLike
 from ..text.new_tokenizer import train_tokenizer
@@ -39,20 +37,15 @@ def demo(scratch: bool = False, steps: int = 300, out: PathLike | None = None) -
         "language reference."
     )
     tok: Any = train_tokenizer(texts, 2000, "wordpiece", lowercase=True) if scratch else _MODEL
-    config = (
-        ModernBertConfig(hidden_size=128, num_hidden_layers=2, num_attention_heads=2, intermediate_size=256)
-        if scratch
-        else None
-    )
     with TemporaryDirectory() as temporary:
         dls = MLMDataLoaders.from_texts(
             texts, tok, max_seq_len=128, bs=32, valid_pct=0.1, cache_dir=Path(temporary) / "cache"
         )
-        learn = mlm_learner(dls, config)
+        learn = mlm_learner(dls, "tiny" if scratch else None)
         with learn.no_bar():
             loss_before, answers_before = learn.validate()[0], _answers(learn)
             learn.pretrain(
-                out or Path(temporary) / "run", steps=steps, lr=2e-3 if scratch else 5e-4, eval_every=max(steps // 3, 1)
+                out or Path(temporary) / "run", steps=steps, lr=None if scratch else 5e-4, eval_every=max(steps // 3, 1)
             )
             loss_after = learn.validate()[0]
         print(f"\nValidation loss: {loss_before:.2f} before, {loss_after:.2f} after")

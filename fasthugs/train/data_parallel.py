@@ -34,10 +34,11 @@ class DataParallel(Callback):
         train = learn.dls.train
         if not isinstance(train, ShuffledSortedDL):
             raise FasthugsError("Several ranks need ShuffledSortedDL; build the loaders with dl_type=ShuffledSortedDL.")
-        batches = (train.n, len(train), train.seed)
+        batches = (train.n, len(train), train.seed, train.vocab.fingerprint)
         if team.total(team.lead(lambda: batches) != batches)[0]:
             raise FasthugsError(
-                "The ranks have different data, batch sizes or seeds; give each the whole corpus and the same settings."
+                "The ranks have different data, tokenizers, batch sizes or seeds; "
+                "give each the whole corpus, one saved tokenizer and the same settings."
             )
         self.group = team.group if learn.device.type == "cpu" else None
         buffers = (

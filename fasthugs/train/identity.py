@@ -85,6 +85,7 @@ def _training(learn: Any) -> dict[str, Any]:
         "loss": name_of(learn.loss_func),
         "label_smoothing": getattr(learn.loss_func, "label_smoothing", 0.0),
     }
+    settings |= {"first_mlm_probability": None}  # so that switching it on counts as a change too
     for cb in learn.cbs:
         if isinstance(cb, RunCallback):
             settings |= cb.settings()

@@ -28,17 +28,18 @@ from ..model.deferred import DeferredLogits
 from ..model.export import push_to_hub, save_pretrained
 from ..model.families import parameter_groups
 from ..model.fill import fill_mask, mask_probabilities
-from ..model.loading import load_model
+from ..model.loading import load_model, start_at_frequencies
 from ..model.wrapper import MLMModel
 from ..options import check_counts, from_keywords
 from ..rank import is_leader
 from .data_parallel import DataParallel
 from .loop import ResumableLearner
 from .metrics import MLMLoss, TargetAccuracy, TargetPerplexity
+from .muon import Muon
 from .optimizer import AdamW
 from .predictions import GatherPreds, GatherTargets, Predictions
 from .pretrain import pretrain
-from .settings import CONTINUED, FROM_SCRATCH, RunSettings
+from .settings import RunSettings, default_lr
 from .state import TrainingState
 
 # %% ../../nbs/train/learner.ipynb #829ed388
@@ -191,7 +192,7 @@ def _fit_loaders(dls: Any, model: MLMModel) -> None:
 
 def mlm_learner(
     dls: Any,
-    model: Any = None,  # a name, folder, config or built model; by default the checkpoint that the tokenizer came from
+    model: Any = None,  # a name, folder, preset, config or built model; by default the tokenizer's checkpoint
     pretrained: bool = True,  # False takes only the architecture of a name or folder
     label_smoothing: float = 0.0,
     fast: bool = True,  # False runs the stock model's own forward pass
@@ -215,11 +216,14 @@ def mlm_learner(
     hf_model, origin = load_model(model, vocab, pretrained, hub, getattr(dls.train, "seed", 0))
     wrapped = MLMModel(hf_model, vocab, origin, fast=fast)
     _fit_loaders(dls, wrapped)
+    if origin.is_random and isinstance(dls.train, ShuffledSortedDL):
+        start_at_frequencies(hf_model, dls.train.token_counts())
+    suits_muon = not origin.pretrained and "splitter" not in learner_kwargs and len(mlm_splitter(wrapped)) > 2
     defaults = {
         "loss_func": MLMLoss(label_smoothing),
         "metrics": [TargetAccuracy(), TargetPerplexity()],
-        "opt_func": AdamW,
-        "lr": (CONTINUED if origin.pretrained else FROM_SCRATCH)["lr"],
+        "opt_func": Muon if suits_muon else AdamW,
+        "lr": default_lr(origin.pretrained, hf_model.config.hidden_size),
         "splitter": mlm_splitter,
         "train_bn": False,  # or fastai would go on training the norms of frozen layers
     }

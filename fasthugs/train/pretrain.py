@@ -26,6 +26,9 @@ from .checkpoints import Checkpointing, generator_states, set_generator_states
 from .devices import MixedPrecision, choose_device, choose_precision
 from .hogwild import Hogwild
 from .logs import RunLog
+from .mask_rate import FallingMaskRate
+from .muon import Muon
+from .optimizer import AdamW
 from .run_folder import RunFolder, resolved_config
 from .schedule import RunLength, Schedule
 from .settings import CONTINUED, FROM_SCRATCH, RunSettings, in_seconds
@@ -33,8 +36,10 @@ from .state import RunCallback
 from .stepping import SafeStep, TokenAccumulation
 from .stopping import StopOnSignal, ValidateEvery
 
-# %% ../../nbs/train/pretrain.ipynb #70365f97
+# %% ../../nbs/train/pretrain.ipynb #91b96c03
 _replacing = contextmanager(replacing_yield)
+_OPTIMIZERS = {"adamw": AdamW, "muon": Muon}
+_FIRST_MASK_RATE = 0.3
 
 
 def _resolved(learn: Any, settings: RunSettings) -> RunSettings:
@@ -42,7 +47,12 @@ def _resolved(learn: Any, settings: RunSettings) -> RunSettings:
     settings = settings.over(
         lr=learn.lr, wd=learn.wd, label_smoothing=getattr(learn.loss_func, "label_smoothing", None)
     )
-    settings = settings.over(**(CONTINUED if learn.model.origin.pretrained else FROM_SCRATCH))
+    settings = settings.over(
+        optimizer=next((name for name, cls in _OPTIMIZERS.items() if learn.opt_func is cls), None),
+        **(CONTINUED if learn.model.origin.pretrained else FROM_SCRATCH),
+    )
+    if (masker := learn.dls.train.masker) and not learn.model.origin.pretrained and not settings.hogwild:
+        settings = settings.over(first_mlm_probability=max(_FIRST_MASK_RATE, masker.options.mlm_probability))
     own = learn.find_cb(MixedPrecision)
     precision = (
         settings.precision if settings.precision != "auto" else own.precision if own else choose_precision(learn.device)
@@ -70,6 +80,7 @@ def _callbacks(out: Any, settings: RunSettings) -> list[RunCallback]:
         StopOnSignal(),
         RunLog(out, settings.train_metrics, settings.tensorboard),
         Checkpointing(out, settings.save_every, settings.save_minutes, settings.keep, settings.restore_best),
+        *([FallingMaskRate(settings.first_mlm_probability)] if settings.first_mlm_probability else []),
         *([Hogwild(settings.hogwild)] if settings.hogwild else []),
     ]
 
@@ -107,6 +118,28 @@ def _recomputing(hf_model: Any) -> Iterator[None]:
         hf_model.activation_checkpointing_disable()
 
 
+def _apply(learn: Any, settings: RunSettings, stack: ExitStack) -> None:
+    "The settings that change the learner itself, until `stack` is closed."
+    if settings.optimizer:
+        stack.enter_context(_replacing(learn, "opt_func", _OPTIMIZERS[settings.optimizer]))
+    if settings.label_smoothing is not None:
+        if not hasattr(learn.loss_func, "label_smoothing"):
+            raise FasthugsError("This learner's loss function has no label_smoothing; leave it out.")
+        stack.enter_context(_replacing(learn.loss_func, "label_smoothing", settings.label_smoothing))
+    if settings.gradient_checkpointing and learn.device.type == "xla":
+        raise FasthugsError("gradient_checkpointing does not work on XLA; lower bs and raise accumulate instead.")
+    if settings.gradient_checkpointing and not learn.hf_model.is_activation_checkpointing:
+        stack.enter_context(_recomputing(learn.hf_model))
+    if settings.compile:
+        if learn.device.type == "xla":
+            raise FasthugsError("XLA compiles by itself; leave compile off.")
+        if not learn.model.encoder:
+            raise FasthugsError(
+                "compile needs the fast path of an unchanged BERT, RoBERTa, XLM-R or ModernBERT; leave it off."
+            )
+        stack.enter_context(_replacing(learn.model, "compiles_layers", True))
+
+
 def pretrain(learn: Any, out: PathLike, settings: RunSettings, cbs: Any = None) -> None:
     "Start or carry on the run in the folder `out`."
     folder, train = check_ours(out, "run"), learn.dls.train
@@ -133,24 +166,7 @@ def pretrain(learn: Any, out: PathLike, settings: RunSettings, cbs: Any = None) 
         stack.enter_context(learn.no_logging())
         stack.enter_context(_replacing(learn, "validates_each_epoch", False))
         stack.enter_context(_seeded(derive(train.seed, "dropout", train.passes_trained), learn.device))
-        if settings.label_smoothing is not None:
-            if not hasattr(learn.loss_func, "label_smoothing"):
-                raise FasthugsError(
-                    "This learner's loss function has no label_smoothing; set it on the loss function itself."
-                )
-            stack.enter_context(_replacing(learn.loss_func, "label_smoothing", settings.label_smoothing))
-        if settings.gradient_checkpointing and learn.device.type == "xla":
-            raise FasthugsError("gradient_checkpointing does not work on XLA; lower bs and raise accumulate instead.")
-        if settings.gradient_checkpointing and not learn.hf_model.is_activation_checkpointing:
-            stack.enter_context(_recomputing(learn.hf_model))
-        if settings.compile:
-            if learn.device.type == "xla":
-                raise FasthugsError("XLA compiles by itself; leave compile off.")
-            if not learn.model.encoder:
-                raise FasthugsError(
-                    "compile needs the fast path of an unchanged BERT, RoBERTa, XLM-R or ModernBERT; leave it off."
-                )
-            stack.enter_context(_replacing(learn.model, "compiles_layers", True))
+        _apply(learn, settings, stack)
         # `RunLength` ends the run; the epochs only have to be enough.
         learn.fit(
             10**9, settings.lr, settings.wd, [*ours, *(cb for cb in extra if cb not in set_aside)], reset_opt=True

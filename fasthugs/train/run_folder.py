@@ -16,6 +16,7 @@ from ..data.factories import options_of
 from ..data.options import DataOptions
 from ..folders import marker, replace_text, write_json
 from ..model.export import library_versions
+from ..model.presets import preset_named
 from ..options import CONFIG_FORMAT, names
 from ..text.extend import EXTENSION_KEY
 from .checkpoints import Checkpointing
@@ -46,7 +47,7 @@ def resolved_config(learn: Any, settings: RunSettings) -> dict[str, Any]:
     }
     data |= {"weights": options.weights and list(options.weights), "rules": options.cleaners or None, "cache_dir": None}
     model = {
-        "model": _located(origin.name),
+        "model": origin.name if preset_named(origin.name) else _located(origin.name),
         "scratch": not origin.pretrained,
         "fast": learn.model.fast,
         "revision": origin.revision,
@@ -88,7 +89,9 @@ _IN_THE_CARD = (
     "accumulate",
     "accumulate_tokens",
     "mlm_probability",
+    "first_mlm_probability",
     "strategy",
+    "optimizer",
     "lr",
     "schedule",
     "warmup",

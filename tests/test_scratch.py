@@ -1,0 +1,104 @@
+"The presets and the recipe for training from random weights."
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from helpers import FAMILIES, TEXTS, At, Watch, same_weights, tiny_config, tiny_dls, tiny_learner, weights
+from test_run_control import Poison
+from transformers import AutoConfig, AutoModelForMaskedLM, pipeline
+
+from fasthugs.cli.main import main
+from fasthugs.lm import FasthugsError, FasthugsWarning, mlm_learner, train_tokenizer
+from fasthugs.train.muon import Muon
+from fasthugs.train.optimizer import AdamW
+
+
+def fresh(tok, **options):
+    return mlm_learner(tiny_dls(tok, **options), tiny_config("modernbert"))
+
+
+def test_one_command_trains_a_tokenizer_and_a_preset_and_carries_on(corpus, capsys):
+    command = ["pretrain", corpus, "--model", "tiny", "--scratch", "--out", "tiny", "--device", "cpu"]
+    assert main([*command, "--steps", "2"]) == 0
+    trained = Path("tiny/tokenizer/tokenizer.json").stat().st_mtime_ns
+    assert main([*command, "--steps", "3"]) == 0 and "Extending" in capsys.readouterr().out
+    assert Path("tiny/tokenizer/tokenizer.json").stat().st_mtime_ns == trained
+
+    fill = pipeline("fill-mask", model="tiny/model")
+    assert type(fill.model).__name__ == "ModernBertForMaskedLM" and fill.model.config.vocab_size == len(fill.tokenizer)
+    config = yaml.safe_load(Path("tiny/config.yml").read_text())
+    assert (config["model"], config["optimizer"], config["max_seq_len"]) == ("tiny", "muon", 128)
+    assert main(["pretrain", "--config", "tiny/config.yml", "--out", "again", "--steps", "1"]) == 0
+    assert main([*command, "--vocab-size", "300"]) == 1 and "another vocab_size" in capsys.readouterr().err
+
+
+def test_a_config_file_gets_a_tokenizer_too(corpus):
+    tiny_config().to_json_file("bert.json")
+    command = ["pretrain", corpus, "--model", "bert.json", "--steps", "1", "--out", "run", "--vocab-size", "300"]
+    assert main(command) == 1 and main([*command, "--scratch"]) == 0
+    assert AutoConfig.from_pretrained("run/model").vocab_size == 300
+
+
+def test_a_kept_tokenizer_is_never_replaced_or_mistaken(tok):
+    first = train_tokenizer(iter(TEXTS), 300, keep_in="kept")
+    assert train_tokenizer(TEXTS, 300, keep_in="kept").get_vocab() == first.get_vocab()
+    with pytest.raises(FasthugsError, match="another text"):
+        train_tokenizer(TEXTS[1:], 300, keep_in="kept")
+    Path("kept/trained-with.json").unlink()
+    with pytest.raises(FasthugsError, match="holds another tokenizer"):
+        train_tokenizer(TEXTS, 300, keep_in="kept")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_starts_at_the_unigram_loss_and_learns_with_muon(tok, family):
+    learn = mlm_learner(dls := tiny_dls(tok), tiny_config(family))
+    counts = torch.from_numpy(dls.train.token_counts() + 1.0)
+    unigram = -(counts / counts.sum()).log()[learn.get_preds().answer].mean().item()
+    assert learn.validate()[0] == pytest.approx(unigram, abs=0.05) and learn.opt_func is Muon
+    before = weights(learn)
+    learn.fit(1)
+    moved = [name for name, weight in weights(learn).items() if weight.ndim == 2 and not weight.equal(before[name])]
+    assert sum("layer" in name for name in moved) >= 4
+
+
+def test_given_weights_are_left_alone(tok, checkpoint):
+    built = AutoModelForMaskedLM.from_config(tiny_config(vocab_size=len(tok)))
+    assert not mlm_learner(tiny_dls(tok), built).hf_model.cls.predictions.bias.any()
+    assert mlm_learner(tiny_dls(checkpoint)).opt_func is AdamW
+
+
+def test_the_mask_rate_falls_and_validation_keeps_its_own(tok):
+    learn, watch = fresh(tok, join=True), Watch()
+    targets = learn.get_preds().answer
+    learn.pretrain("run", steps=20, cbs=watch)
+    rates = [((torch.tensor(y) != -100).sum() / (torch.tensor(x) != 0).sum() * 48 / 46).item() for x, y in watch.seen]
+    assert rates == pytest.approx([0.3 - 0.15 * step / 20 for step in range(20)], abs=0.02)
+    assert not any(tok.cls_token_id in row or tok.sep_token_id in row for _, y in watch.seen for row in y)
+    assert learn.get_preds().answer.equal(targets)
+
+
+def test_the_recipe_resumes_bit_for_bit_whatever_the_workers(tok):
+    (calm := fresh(tok)).pretrain("calm", steps=20)
+    for stop, workers in ((3, 1), (15, 0), (99, 0)):
+        learn = fresh(tok, num_workers=workers)
+        learn.pretrain("run", steps=20, cbs=At(stop, lambda _: signal.raise_signal(signal.SIGINT)))
+    assert same_weights(weights(learn), weights(calm))
+    for change in ({"optimizer": "adamw"}, {"first_mlm_probability": 0.15}):
+        with pytest.raises(FasthugsError, match=next(iter(change))):
+            fresh(tok).pretrain("run", steps=30, **change)
+    assert json.loads(Path("run/model/config.json").read_text())["model_type"] == "modernbert"
+
+
+def test_muon_skips_a_step_that_is_not_finite_and_leaves_frozen_layers(tok):
+    learn, seen = tiny_learner(tok, learner={"opt_func": Muon}), []
+    learn.freeze_to(2)
+    cbs = [Poison({2}), *(At(step, lambda learn: seen.append(weights(learn))) for step in (1, 2, 3))]
+    with pytest.warns(FasthugsWarning, match="Step 2 was skipped"):
+        learn.pretrain("run", steps=3, cbs=cbs)
+    assert same_weights(seen[0], seen[1]) and all(weight.isfinite().all() for weight in seen[2].values())
+    moved = {name for name in seen[0] if not seen[0][name].equal(seen[2][name])}
+    assert any("layer.1" in name for name in moved) and not any("layer.0" in name for name in moved)
