@@ -38,16 +38,16 @@ class Job:
         return "bf16" if self.device == "cuda" else "fp32"
 
 
-def peer_rows(texts, tok, batching: str, tokens: int) -> tuple[list[dict], int]:
+def peer_rows(texts, tok, batching: str, tokens: int, length: int = LENGTH) -> tuple[list[dict], int]:
     "The peer's rows in the order it trains on them, and the batch size that gives it about `tokens` a step."
     documents = tok(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
     if batching == "concatenated":
         stream = [token for document in documents for token in (*document, tok.sep_token_id)]
-        documents = [stream[: len(stream) - len(stream) % (LENGTH - 2)]]
+        documents = [stream[: len(stream) - len(stream) % (length - 2)]]
     rows = [
-        [tok.cls_token_id, *ids[start : start + LENGTH - 2], tok.sep_token_id]
+        [tok.cls_token_id, *ids[start : start + length - 2], tok.sep_token_id]
         for ids in documents
-        for start in range(0, len(ids), LENGTH - 2)
+        for start in range(0, len(ids), length - 2)
     ]
     bs, generator = round(tokens * len(rows) / sum(map(len, rows))), random.Random(0)
     generator.shuffle(rows)
@@ -78,31 +78,35 @@ def run_peer(job: Job, batching: str, after_step, model=None, texts=None) -> Non
             after_step(counts.pop(0))
 
     with TemporaryDirectory() as out:
-        on_cuda = job.device == "cuda"
-        arguments = TrainingArguments(
-            out,
-            per_device_train_batch_size=bs,
-            max_steps=job.steps,
-            train_sampling_strategy="sequential",
-            optim="adamw_torch_fused",
-            learning_rate=job.lr,
-            warmup_steps=round(0.06 * job.steps),
-            weight_decay=0.01,
-            adam_beta2=0.98,
-            adam_epsilon=1e-6,
-            use_cpu=not on_cuda,
-            bf16=on_cuda,
-            tf32=on_cuda or None,
-            torch_compile=job.compile,
-            dataloader_pin_memory=on_cuda,
-            save_strategy="no",
-            logging_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        )
-        trainer = Trainer(model, arguments, collate, rows, callbacks=[AfterStep()])
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
+        peer_trainer(job, model, rows, bs, collate, AfterStep(), out).train()
+
+
+def peer_trainer(job: Job, model, rows, bs: int, collate, callback, out: str, sampling: str = "sequential") -> Trainer:
+    on_cuda = job.device == "cuda"
+    arguments = TrainingArguments(
+        out,
+        per_device_train_batch_size=bs,
+        max_steps=job.steps,
+        train_sampling_strategy=sampling,
+        optim="adamw_torch_fused",
+        learning_rate=job.lr,
+        warmup_steps=round(0.06 * job.steps),
+        weight_decay=0.01,
+        adam_beta2=0.98,
+        adam_epsilon=1e-6,
+        use_cpu=not on_cuda,
+        bf16=on_cuda,
+        tf32=on_cuda or None,
+        torch_compile=job.compile,
+        dataloader_pin_memory=on_cuda,
+        save_strategy="no",
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    trainer = Trainer(model, arguments, collate, rows, callbacks=[callback])
+    trainer.remove_callback(PrinterCallback)
+    return trainer
 
 
 def our_learner(job: Job, pretrained: bool = False, valid_pct: float = 0):
