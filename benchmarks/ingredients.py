@@ -33,3 +33,12 @@ class ShortRowsFirst(Callback):
         if self.dls.train.asked_seq_len != self.usual and run_fraction(self.learn) >= self.share:
             self.dls.train.asked_seq_len = self.usual
             raise CancelEpochException
+
+
+class FallingMaskRate(Callback):
+    "From 30% down to 15%, evenly over the run."
+
+    run_valid = False
+
+    def after_step(self) -> None:
+        self.learn.dls.train.mask_rate = 0.3 - 0.15 * run_fraction(self.learn)

@@ -99,8 +99,10 @@ class Track:
             trainer.train()
         return {"curve": snapshots.curve(judge), "steps": trainer.state.global_step, "params": model.num_parameters()}
 
-    def ours(self, seconds: float, points: int = 1, model="tiny", change=None, data=None, **settings) -> dict:
-        "`pretrain` for `seconds`, as it is by default but for `data`, `settings` and whatever `change(learn)` does."
+    def ours(
+        self, seconds: float, points: int = 1, model="tiny", change=None, data=None, steps=None, **settings
+    ) -> dict:
+        "`pretrain` for `seconds` or `steps`, with its defaults but for `data`, `settings` and `change(learn)`."
         judge, dls = mlm_learner(self.loaders(), model), self.loaders(**{"max_tokens": OUR_TOKENS} | (data or {}))
         dls.loaders[1] = dls.valid.new(dls.valid_ds.new_empty())
         snapshots = Snapshots(None, seconds, points)  # the clock starts before the tokens are counted
@@ -109,7 +111,8 @@ class Track:
         if change:
             change(learn)
         with TemporaryDirectory() as out:
-            cbs = Callback(after_step=lambda _: snapshots.take())
-            state = learn.pretrain(out, time_limit=seconds - snapshots.elapsed, cbs=cbs, **settings)
+            cbs = [Callback(after_step=lambda _: snapshots.take()), *settings.pop("cbs", ())]
+            length = {"steps": steps} if steps else {"time_limit": seconds - snapshots.elapsed}
+            state = learn.pretrain(out, cbs=cbs, **length, **settings)
         snapshots.take(last=True)
         return {"curve": snapshots.curve(judge), "steps": state.step, "params": learn.hf_model.num_parameters()}

@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 
 from common import machine
-from ingredients import BatchRamp, ShortRowsFirst
+from ingredients import BatchRamp, FallingMaskRate, ShortRowsFirst
 from matplotlib.figure import Figure
 from race import OUR_TOKENS, Track, peer_config
 from transformers.utils.logging import disable_progress_bar
@@ -26,20 +26,22 @@ def adding(callback) -> dict:
 
 
 DROPOUTS = dict.fromkeys(("embedding_dropout", "attention_dropout", "mlp_dropout"), 0.1)
+NO_BIAS = {"change": lambda learn: learn.hf_model.get_output_embeddings().bias.data.zero_()}
 ABLATION = {
-    "the defaults": {},
-    "the defaults, again": {"data": {"seed": 1, "valid_seed": 42}},
+    "the baseline": {},
+    "another seed": {"data": {"seed": 1, "valid_seed": 42}},
     "no heads on the neighbours": tiny_with(scale_to_width),
     "transformers' weight scale": tiny_with(look_at_neighbours),
-    "no unigram bias": {"change": lambda learn: learn.hf_model.decoder.bias.data.zero_()},
+    "no unigram bias": NO_BIAS,
     "AdamW": {"optimizer": "adamw", "lr": 3e-3},
-    "15% masking throughout": {"first_mlm_probability": 0.15},
-    "30% masking throughout": {"data": {"mlm_probability": 0.3}},
+    "15% masking throughout": {"train_mlm_probability": 0.15, "cbs": []},
+    "30% masking throughout": {"cbs": []},
     "linear decay": {"schedule": "linear"},
     "dropout 0.1": tiny_with(scale_to_width, look_at_neighbours, **DROPOUTS),
     "batch ramp": adding(BatchRamp(most=3)) | {"data": {"max_tokens": OUR_TOKENS // 2}},
     "short rows first": adding(ShortRowsFirst(length=32, share=0.5)),
     "the peer's BERT": {"model": peer_config()},
+    "the peer's BERT, no bias": {"model": peer_config()} | NO_BIAS,
 }
 
 
@@ -70,8 +72,11 @@ def race(track: Track, seconds: int, peer_seconds: int, trial_seconds: int) -> N
     plot(peer["curve"], ours["curve"], unigram, f"{track.out}/time-to-loss.png")
 
 
-def ablate(track: Track, seconds: int) -> None:
-    runs = {name: track.kept(f"{name}-{seconds}s", partial(track.ours, seconds, **kw)) for name, kw in ABLATION.items()}
+def ablate(track: Track, seconds: int, steps: int | None, only: list[str]) -> None:
+    "Each row changes one thing in a baseline, which is the defaults but for a falling mask rate."
+    length = f"{steps}steps" if steps else f"{seconds}s"
+    ours = partial(track.ours, seconds, steps=steps, cbs=[FallingMaskRate()])
+    runs = {name: track.kept(f"{name}-{length}", partial(ours, **ABLATION[name])) for name in only}
     for name, run in runs.items():
         print(f"{name:<30}{run['curve'][-1][1]:>7.3f}{run['steps']:>7} steps")
 
@@ -84,10 +89,14 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=int, default=120, help="for each of our runs")
     parser.add_argument("--peer-seconds", type=int, default=1200)
     parser.add_argument("--trial-seconds", type=int, default=60, help="for each of the peer's learning rates")
+    parser.add_argument(
+        "--steps", type=int, help="size the ablation's runs by steps, which takes out the clock's noise"
+    )
+    parser.add_argument("--only", nargs="+", choices=ABLATION, default=list(ABLATION), help="rows of the ablation")
     args = parser.parse_args()
     disable_progress_bar()
     print(machine())
     if args.job == "race":
         race(Track(args.corpus, args.out), args.seconds, args.peer_seconds, args.trial_seconds)
     else:
-        ablate(Track(args.corpus, args.out), args.seconds)
+        ablate(Track(args.corpus, args.out), args.seconds, args.steps, args.only)

@@ -77,7 +77,7 @@ def replace_text(path: Path, text: str) -> None:
     "Replace the file at `path` in one step."
     partial = path.with_name(f".{path.name}.partial")
     with writing_to(path):
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", newline="")
         sync(partial)
         partial.replace(path)
 

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['MLMTokenizer', 'AddSpecialTokens', 'MLMTokensLabels', 'ShuffledSortedDL', 'MLMBlock', 'MLMDataLoaders',
            'read_documents', 'prepare', 'list_cache', 'clear_cache', 'train_tokenizer', 'extend_tokenizer',
-           'mlm_learner', 'MLMLearner', 'evaluate', 'TrainingState', 'FasthugsError', 'FasthugsWarning',
+           'mlm_learner', 'MLMLearner', 'load_pretrained', 'TrainingState', 'FasthugsError', 'FasthugsWarning',
+           'evaluate', 'compare_models', 'pseudo_log_likelihood', 'pseudo_perplexity', 'ClassifierDataLoaders',
+           'classifier_learner', 'ClassifierLearner', 'compare_classifiers', 'train_ensemble', 'MagnitudePruning',
            'Checkpointing', 'RunLength', 'RunLog', 'SafeStep', 'Schedule', 'StopOnSignal', 'TokenAccumulation',
            'ValidateEvery', 'Hogwild', 'launch', 'Datasets', 'DataBlock', 'ColReader', 'RandomSplitter', 'fix_html',
            'load_learner', 'Callback', 'CSVLogger', 'EarlyStoppingCallback', 'GradientClip', 'ReduceLROnPlateau',
@@ -28,10 +30,15 @@ from fastai.learner import load_learner
 from fastai.text.core import fix_html
 
 from .data.factories import MLMBlock, MLMDataLoaders
+from .data.labelled import ClassifierDataLoaders
 from .data.loader import ShuffledSortedDL
 from .data.transforms import AddSpecialTokens, MLMTokenizer, MLMTokensLabels
 from .errors import FasthugsError, FasthugsWarning
-from .tasks.evaluate import evaluate
+from .tasks.classify import ClassifierLearner, classifier_learner
+from .tasks.evaluate import compare_models, evaluate
+from .tasks.saved import load_pretrained
+from .tasks.scores import pseudo_log_likelihood, pseudo_perplexity
+from .tasks.seeds import compare_classifiers, train_ensemble
 from .text.cache import clear_cache, list_cache, prepare
 from .text.extend import extend_tokenizer
 from .text.new_tokenizer import train_tokenizer
@@ -41,6 +48,7 @@ from .train.hogwild import Hogwild
 from .train.launch import launch
 from .train.learner import MLMLearner, mlm_learner
 from .train.logs import RunLog
+from .train.pruning import MagnitudePruning
 from .train.schedule import RunLength, Schedule
 from .train.state import TrainingState
 from .train.stepping import SafeStep, TokenAccumulation
@@ -50,7 +58,9 @@ from .train.stopping import StopOnSignal, ValidateEvery
 _all_ = [
     MLMTokenizer, AddSpecialTokens, MLMTokensLabels, ShuffledSortedDL, MLMBlock, MLMDataLoaders,
     read_documents, prepare, list_cache, clear_cache, train_tokenizer, extend_tokenizer,
-    mlm_learner, MLMLearner, evaluate, TrainingState, FasthugsError, FasthugsWarning,
+    mlm_learner, MLMLearner, load_pretrained, TrainingState, FasthugsError, FasthugsWarning,
+    evaluate, compare_models, pseudo_log_likelihood, pseudo_perplexity,
+    ClassifierDataLoaders, classifier_learner, ClassifierLearner, compare_classifiers, train_ensemble, MagnitudePruning,
     Checkpointing, RunLength, RunLog, SafeStep, Schedule, StopOnSignal, TokenAccumulation, ValidateEvery,
     Hogwild, launch,
     Datasets, DataBlock, ColReader, RandomSplitter, fix_html, load_learner,

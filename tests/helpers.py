@@ -1,10 +1,11 @@
 import json
 from pathlib import Path
 
+import pandas as pd
 import torch
 from transformers import AutoConfig
 
-from fasthugs.lm import Callback, MLMDataLoaders, mlm_learner
+from fasthugs.lm import Callback, ClassifierDataLoaders, MLMDataLoaders, classifier_learner, mlm_learner
 from fasthugs.model.growing import vocabulary_weights
 from fasthugs.text.sample import python_reference
 from fasthugs.train.optimizer import AdamW
@@ -94,3 +95,27 @@ class At(Callback):
     def after_batch(self):
         if self.learn.state.step == self.when and self.learn.between_steps:
             self.action(self.learn)
+
+
+THINGS = {"animal": ["cat", "dog", "hen"], "plant": ["oak", "fern", "moss"], "stone": ["flint", "slate", "jade"]}
+LABELLED = pd.DataFrame(
+    [
+        (f"{thing} is the name" + " of it" * (n % 7) + f" {n}", thing, label, f"{label}|odd" if n % 2 else label, price)
+        for price, label in zip((100_000.5, 200_000.5, 400_000.5), THINGS)
+        for thing in THINGS[label]
+        for n in range(12)
+    ],
+    columns=["text", "thing", "label", "tags", "price"],
+)
+LABELLINGS = {
+    "class": {},
+    "pairs": {"text_col": ("text", "thing")},
+    "multi": {"label_col": "tags", "label_sep": "|"},
+    "number": {"label_col": "price", "label_kind": "number"},
+}
+
+
+def tiny_classifier(tok, labelling="class", family="bert", fast=True, **options):
+    options = {"valid_pct": 0.2, "max_seq_len": 16, "bs": 13, "device": "cpu"} | LABELLINGS[labelling] | options
+    dls = ClassifierDataLoaders.from_df(LABELLED, tok, **options)
+    return classifier_learner(dls, tiny_config(family, dropout=0.0), fast=fast, opt_func=AdamW, lr=1e-2)

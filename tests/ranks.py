@@ -8,7 +8,7 @@ import warnings
 
 import torch
 from fastai.metrics import accuracy
-from helpers import TEXTS, At, Watch, tiny_learner, weights
+from helpers import TEXTS, At, Watch, tiny_classifier, tiny_learner, weights
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from fasthugs.lm import Callback, FasthugsError
@@ -20,6 +20,16 @@ TWINS = {
     "muon": ({"family": "modernbert", "bs": 15}, {"steps": 4, "optimizer": "muon"}, 1),
     "stock": ({"family": "deberta-v2:new-head", "bs": 15}, {"epochs": 1}, 1),
 }
+
+
+def classifiers(tok, ranks):
+    "Seven batches an epoch, so a rank is left without one here too."
+    found = {}
+    for labelling, family, prune in (("class", "bert", 0.5), ("multi", "modernbert", None)):
+        learn = tiny_classifier(tok, labelling, family)
+        learn.fit_run(f"{labelling}-{ranks}", epochs=1, accumulate=2 // ranks, prune=prune)
+        found[labelling] = (list(learn.validate()), learn.get_preds()[0])
+    return found
 
 
 def twin(tok, name, ranks, cbs=None):
@@ -88,6 +98,7 @@ def main(tok):
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         found["nan"] = error_of(lambda: stop("nan", steps=99, cbs=PoisonRankOne))
 
+    found["classifiers"] = classifiers(tok, ranks=2)
     learn = tiny_learner(tok)
     learn.fit_one_cycle(1, 1e-2)
     found["fit"] = (weights(learn), list(learn.recorder.values[0]))

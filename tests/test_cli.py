@@ -52,16 +52,16 @@ def test_the_whole_job(run, corpus, checkpoint):
         1,
         2,
         "--model",
-        checkpoint,
+        "tiny",
         "--scratch",
         "--tokenizer",
         "tok",
         "--out",
         "run",
         "--steps",
-        20,
-        "--lr",
-        "1e-2",
+        40,
+        "--max-tokens",
+        512,
     )
     metrics = json.loads(run("evaluate", "run/model", corpus, "--json"))
     assert (

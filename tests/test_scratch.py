@@ -71,12 +71,12 @@ def test_given_weights_are_left_alone(tok, checkpoint):
     assert mlm_learner(tiny_dls(checkpoint)).opt_func is AdamW
 
 
-def test_the_mask_rate_falls_and_validation_keeps_its_own(tok):
+def test_training_masks_more_and_validation_keeps_its_own(tok):
     learn, watch = fresh(tok, join=True), Watch()
     targets = learn.get_preds().answer
     learn.pretrain("run", steps=20, cbs=watch)
     rates = [((torch.tensor(y) != -100).sum() / (torch.tensor(x) != 0).sum() * 48 / 46).item() for x, y in watch.seen]
-    assert rates == pytest.approx([0.3 - 0.15 * step / 20 for step in range(20)], abs=0.02)
+    assert rates == pytest.approx([0.3] * 20, abs=0.02) and learn.dls.train.mask_rate is None
     assert not any(tok.cls_token_id in row or tok.sep_token_id in row for _, y in watch.seen for row in y)
     assert learn.get_preds().answer.equal(targets)
 
@@ -87,7 +87,7 @@ def test_the_recipe_resumes_bit_for_bit_whatever_the_workers(tok):
         learn = fresh(tok, num_workers=workers)
         learn.pretrain("run", steps=20, cbs=At(stop, lambda _: signal.raise_signal(signal.SIGINT)))
     assert same_weights(weights(learn), weights(calm))
-    for change in ({"optimizer": "adamw"}, {"first_mlm_probability": 0.15}):
+    for change in ({"optimizer": "adamw"}, {"train_mlm_probability": 0.15}):
         with pytest.raises(FasthugsError, match=next(iter(change))):
             fresh(tok).pretrain("run", steps=30, **change)
     assert json.loads(Path("run/model/config.json").read_text())["model_type"] == "modernbert"

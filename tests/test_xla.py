@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from helpers import TEXTS, At, logged, same_weights, tiny_dls, tiny_learner, weights
+from helpers import TEXTS, At, logged, same_weights, tiny_classifier, tiny_dls, tiny_learner, weights
 from test_run_control import Poison
 from transformers import AutoModelForMaskedLM
 
@@ -69,6 +69,18 @@ def test_the_loss_follows_the_cpus(tok, family, settings):
     assert on_xla.hf_model.get_output_embeddings().weight is on_xla.hf_model.get_input_embeddings().weight
     assert same_weights(AutoModelForMaskedLM.from_pretrained("xla/model").state_dict(), weights(on_xla))
     assert on_xla.get_preds().answer.tolist() == on_cpu.get_preds().answer.tolist()
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("labelling, prune", [("class", 0.5), ("multi", None)])
+def test_a_classifier_follows_the_cpus(tok, labelling, prune):
+    on_xla, on_cpu = (tiny_classifier(tok, labelling, max_seq_len=6) for _ in range(2))
+    on_xla.fit_run("xla", epochs=1, prune=prune, device="xla")
+    on_cpu.fit_run("cpu", epochs=1, prune=prune)
+    assert on_xla.hf_model.device.type == "xla" and on_xla.state.metrics == pytest.approx(
+        on_cpu.state.metrics, rel=1e-3
+    )
+    torch.testing.assert_close(on_xla.get_preds(), on_cpu.get_preds(), atol=1e-3, rtol=0)
 
 
 class Counters(Callback):

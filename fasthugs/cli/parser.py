@@ -17,11 +17,11 @@ from typing import Any, NoReturn, get_args
 import yaml
 from jsonargparse import ActionYesNo, ArgumentParser
 
-from ..data.options import DataOptions, MaskOptions
+from ..data.options import BatchOptions, ClassifierOptions, DataOptions, MaskOptions
 from ..errors import FasthugsError, suggestion
 from ..folders import check_format
 from ..options import CONFIG_FORMAT, names
-from ..text.options import ReadOptions
+from ..text.options import LabelOptions, ReadOptions
 from ..train.settings import RunSettings
 
 # %% ../../nbs/cli/parser.ipynb #7b5290a6
@@ -47,6 +47,7 @@ class _Parser(ArgumentParser):
             self.add_argument(_flag(name), action=ActionYesNo(no_prefix="no-"), default=bool(default), help=help)
         else:
             help += "" if default is None else f" (default: {default})"
+            default = [default] if "nargs" in kwargs and default is not None else default
             self.add_argument(
                 _flag(name),
                 type=kind,
@@ -85,10 +86,14 @@ def _flag(name: str) -> str:
 
 # %% ../../nbs/cli/parser.ipynb #77e12a0b
 _MODEL_HELP = "a name on the Hugging Face Hub, or a folder"
+_RUNS = ("pretrain", "classify")
 COMMANDS = {
     "demo": ("adapt a small BERT to the Python reference, in about a minute", ""),
     "pretrain": ("adapt a model to your text, or train one; run it again to resume", "DATA... --model MODEL --out DIR"),
-    "evaluate": ("print a model's loss, accuracy and perplexity on a corpus", "MODEL DATA..."),
+    "evaluate": ("print the loss and metrics of one or several models on a corpus", "MODEL DATA..."),
+    "score": ("print the pseudo-log-likelihood of sentences", "MODEL TEXT..."),
+    "classify": ("fine-tune a classifier, or compare several", "DATA... --model MODEL... --label-col C --out DIR"),
+    "predict": ("write a classifier's labels and probabilities to CSV or JSONL", "MODEL DATA... --out FILE"),
     "fill": ("print the likeliest tokens for the masks in a text", "MODEL TEXT"),
     "inspect": ("report on a corpus, and how well a tokenizer suits it", "DATA... --model MODEL"),
     "prepare": ("tokenize a corpus into a folder that can be copied and trained on", "DATA... --model MODEL --out DIR"),
@@ -100,10 +105,19 @@ COMMANDS = {
 def parser_for(command: str) -> _Parser:
     "The flags of one command."
     parser = _Parser(command, *COMMANDS[command])
-    if command in ("evaluate", "fill"):
+    if command in ("evaluate", "fill", "score", "predict"):
         parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
-    if command in ("pretrain", "evaluate", "inspect", "prepare", "tokenizer"):
-        parser.data("*" if command in ("pretrain", "tokenizer") else "+")
+    if command not in ("demo", "cache", "fill", "score"):
+        parser.data("*" if command in (*_RUNS, "tokenizer") else "+")
+    if command in _RUNS:
+        parser.flag("out", str, "the run's folder, which gets model/, metrics.jsonl and checkpoints/")
+        parser.add_argument(
+            "--config", metavar="FILE", help="settings in YAML; later files override earlier ones, and flags all"
+        )
+        parser.flag("scratch", bool, "take only the model's architecture, and start from random weights")
+        parser.flag("tokenizer", str, "a tokenizer other than the model's own")
+        parser.flag("fast", bool, "use the exact fast paths; --no-fast runs the stock forward pass", True)
+        parser.flag("members", int, "train an ensemble of this many models, with seeds counting up from --seed")
     match command:
         case "demo":
             parser.flag("scratch", bool, "train a new model and tokenizer instead, which needs no network")
@@ -111,17 +125,27 @@ def parser_for(command: str) -> _Parser:
             parser.flag("out", str, "keep the run in this folder")
         case "pretrain":
             parser.flag("model", str, f"{_MODEL_HELP}; from scratch also tiny, mini, small, base or a config.json")
-            parser.flag("out", str, "the run's folder, which gets model/, metrics.jsonl and checkpoints/")
-            parser.add_argument(
-                "--config", metavar="FILE", help="settings in YAML; later files override earlier ones, and flags all"
-            )
-            parser.flag("scratch", bool, "take only the model's architecture, and start from random weights")
-            parser.flag("tokenizer", str, "a tokenizer other than the model's own")
             parser.flag("vocab_size", int, "train a tokenizer of this size (default for a preset: 8192 to 32768)")
-            parser.flag("fast", bool, "use the exact fast paths; --no-fast runs the stock forward pass", True)
             parser.options(RunSettings)
             parser.options(DataOptions)
+        case "classify":
+            parser.flag("model", str, f"one or several encoders, each {_MODEL_HELP}", nargs="+")
+            parser.flag("seeds", int, "fine-tune each model this many times, and print mean and spread")
+            parser.flag("test", str, "labelled data to measure on, in place of the validation set", nargs="+")
+            parser.options(RunSettings, set(names(RunSettings)) - {"train_mlm_probability"})
+            parser.options(ClassifierOptions)
+        case "predict":
+            parser.flag("out", str, "a file that ends in .csv or .jsonl", required=True)
+            parser.flag("overwrite", bool, "replace that file if it exists")
+            parser.options(BatchOptions, [*names(ReadOptions), "max_seq_len", "bs"])
+            parser.options(RunSettings, ["device"])
+        case "score":
+            parser.add_argument("texts", metavar="TEXT", nargs="+", help="the sentences to score")
+            parser.options(RunSettings, ["device"])
         case "evaluate":
+            parser.flag("against", str, "other models to measure beside it", nargs="+")
+            parser.flag("pseudo", bool, "add the pseudo-perplexity, which takes a row for each token")
+            parser.options(LabelOptions, ["label_col", "label_sep"])
             parser.flag("json", bool, "print JSON")
             parser.options(
                 DataOptions,
@@ -161,7 +185,7 @@ def parser_for(command: str) -> _Parser:
 _RIVALS = [{"bs", "max_tokens"}, {"accumulate", "accumulate_tokens"}]
 
 
-def _read_config(path: str, keys: list[str]) -> dict[str, Any]:
+def _read_config(path: str, keys: list[str], lists: Collection[str]) -> dict[str, Any]:
     try:
         content = yaml.safe_load(Path(path).expanduser().read_bytes()) or {}
     except (OSError, yaml.YAMLError) as error:
@@ -177,7 +201,7 @@ def _read_config(path: str, keys: list[str]) -> dict[str, Any]:
             f"The config file {path} has the unknown key {key!r}{suggestion(key, keys)}; "
             "the keys are those of the flags."
         )
-    several = {key: [value] for key in ("data", "valid") if isinstance(value := config.get(key), str)}
+    several = {key: [str(value)] for key in lists if isinstance(value := config.get(key), str | int)}
     return (
         config
         | several
@@ -190,22 +214,27 @@ def _overridden(earlier: dict[str, Any], later: Collection[str]) -> dict[str, An
     return {key: value for key, value in earlier.items() if key not in beaten}
 
 
-def _without_configs(argv: list[str]) -> tuple[list[str], list[str]]:
+def _gathered(argv: list[str], flag: str, nargs: Any) -> tuple[list[str], list[str]]:
+    "`argv` without `flag`, and the values of all its uses. The parser itself would keep only the last."
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    finder.add_argument("--config", action="append", default=[])
+    finder.add_argument(flag, action="extend", nargs=nargs, default=[], dest="values")
     try:
         found, rest = finder.parse_known_args(argv)
     except argparse.ArgumentError as error:
-        raise FasthugsError("--config lacks its file; give the path of a YAML file after it.") from error
-    return rest, found.config
+        raise FasthugsError(f"{flag} lacks its value; give a path or a name after it.") from error
+    return rest, found.values
 
 
 def parse(command: str, argv: list[str]) -> dict[str, Any]:
     "The settings of `command`: its defaults, under each config file in turn, under the flags."
     parser, layered = parser_for(command), {}  # type: ignore[var-annotated]
-    argv, paths = _without_configs(argv) if command == "pretrain" else (argv, [])
+    argv, paths = _gathered(argv, "--config", 1) if command in _RUNS else (argv, [])
+    lists = ["data", "valid"]
+    if command == "classify":
+        argv, models = _gathered(argv, "--model", "+")
+        argv, lists = argv + (["--model", *models] if models else []), [*lists, "model", "label_col", "test"]
     for path in paths:
-        config = _read_config(path, parser.keys)
+        config = _read_config(path, parser.keys, lists)
         layered = _overridden(layered, config) | config
     layered = _overridden(layered, [key for key in parser.keys if any(arg.split("=")[0] == _flag(key) for arg in argv)])
     data = layered.pop("data", [])

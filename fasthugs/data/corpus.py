@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from fasttransform import Pipeline
 
-from .options import DataOptions
+from .options import BatchOptions, DataOptions
 from .randomness import derive, random_bits
 from .transforms import AddSpecialTokens, MLMTokenizer, PairIds
 from ..errors import FasthugsError, warn
@@ -57,6 +57,11 @@ class Split:
     seed: int
     dedupe: bool = False
     allow_overlap: bool = False
+
+    @classmethod
+    def of(cls, stores: list[Any], held_out: list[Any], options: BatchOptions) -> "Split":
+        "The split that `options` ask for."
+        return cls(stores, held_out, options.valid_pct, options.split_seed, options.dedupe, options.allow_overlap)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "sides"}

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from .corpus import Corpus
 from .display import MaskedRows
+from .masking import IGNORE
 from .on_the_fly import Stages, tokenize_items
 from .options import DEFAULT_SEED
 from .order import BatchOrder, Mixture, Pass
@@ -108,6 +109,9 @@ class PassBatches:
 class ShuffledSortedDL(SortedDL):
     "Batches of rows of similar length, in a new order each epoch. Every row comes once: `drop_last` has no effect."
 
+    cuts_short = False  # whether a long document loses its end, instead of becoming several rows
+    mask_rate: float | None = None  # in place of the transform's, which training and validation share
+
     def __init__(
         self,
         dataset: Any,  # a `Datasets` with `MLMTokenizer` and `AddSpecialTokens`, or a `Corpus`
@@ -167,7 +171,7 @@ class ShuffledSortedDL(SortedDL):
             parts = (
                 self._plan.parts if self._plan else self.dataset.parts if is_corpus else [tokenize_items(self.dataset)]
             )
-            rows = Rows(parts, self.vocab.frame, self.max_seq_len, self.join)
+            rows = Rows(parts, self.vocab.frame, self.max_seq_len, self.join, self.cuts_short)
             mixture = (
                 Mixture(rows.lengths, rows.first_row, self.dataset.weights)
                 if is_corpus and self.dataset.weights
@@ -232,10 +236,14 @@ class ShuffledSortedDL(SortedDL):
         batch: Any = (torch.from_numpy(ids),)
         for tfm in self.after_batch.fs:
             batch = tfm(
-                KeyedIds(batch[0], keys) if isinstance(tfm, MLMTokensLabels) else batch,
+                KeyedIds(batch[0], keys, self.mask_rate) if isinstance(tfm, MLMTokensLabels) else batch,
                 split_idx=self.dataset.split_idx,
             )
         return batch
+
+    def idle_batch(self) -> Batch:
+        "A batch without targets, for a rank that has to take part in a step all the same."
+        return torch.full((1, 1), self.vocab.pad_id), torch.full((1, 1), IGNORE)
 
     def _per_row(self, rows: Ragged) -> Ragged:
         "Users' own item transforms, which cost Python time for each row."

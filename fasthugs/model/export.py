@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['library_versions', 'model_card', 'save_pretrained', 'push_to_hub']
 
-# %% ../../nbs/model/export.ipynb #76f5ce9b
+# %% ../../nbs/model/export.ipynb #46414562
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,8 +18,10 @@ from huggingface_hub import HfApi
 
 from .. import __version__
 from ..errors import FasthugsError, first_line
-from ..folders import PathLike, marker, updated_folder, write_json
-from .wrapper import MLMModel
+from ..folders import PathLike, claim, marker, updated_folder, write_json
+from ..hub import ENSEMBLE_FORMAT
+from .ensemble import Ensemble
+from .wrapper import WrappedModel
 
 # %% ../../nbs/model/export.ipynb #3cbda221
 def library_versions() -> dict[str, str]:
@@ -29,10 +31,13 @@ def library_versions() -> dict[str, str]:
     }
 
 
-def model_card(model: MLMModel, facts: Mapping[str, Any]) -> str:
+def model_card(model: WrappedModel, facts: Mapping[str, Any]) -> str:
     "A short card. It gets published, so it names no local path."
     origin, mask = model.origin, model.vocab.tok.mask_token
-    metadata = {"library_name": "transformers", "pipeline_tag": "fill-mask", "tags": ["fasthugs"], "mask_token": mask}
+    task, noun = ("text-classification", "classifier") if model.labels else ("fill-mask", "masked language model")
+    metadata = {"library_name": "transformers", "pipeline_tag": task, "tags": ["fasthugs"]}
+    metadata |= {} if model.labels else {"mask_token": mask}
+    call = '"Some text.", truncation=True' if model.labels else f'"Some {mask} text."'
     start = "trained from random weights"
     if origin.pretrained:
         on_hub = not Path(origin.name).exists() and not Path(origin.name).is_absolute()
@@ -44,17 +49,25 @@ def model_card(model: MLMModel, facts: Mapping[str, Any]) -> str:
     ]
     lines = [
         f"---\n{yaml.safe_dump(metadata)}---\n",
-        f"# A {model.hf_model.config.model_type} masked language model\n",
+        f"# A {model.hf_model.config.model_type} {noun}\n",
         f"{model.hf_model.num_parameters():,} parameters, {start} with fasthugs. It loads with transformers alone:\n",
         "```python\nfrom transformers import pipeline\n",
-        f'pipeline("fill-mask", model="path/to/this/model")("Some {mask} text.")\n```\n',
+        f'pipeline("{task}", model="path/to/this/model")({call})\n```\n',
         "| training | |\n|---|---|",
     ]
     return "\n".join([*lines, *rows, ""])
 
 
-def save_pretrained(model: MLMModel, path: PathLike, facts: Mapping[str, Any] | None = None) -> Path:
-    "Write safetensors, config, tokenizer and a card that lists `facts` into the folder `path`."
+def save_pretrained(
+    model: WrappedModel, path: PathLike, facts: Mapping[str, Any] | None = None, max_length: int | None = None
+) -> Path:
+    "Write safetensors, config, a tokenizer that truncates at `max_length`, and a card that lists `facts`."
+    if isinstance(model, Ensemble):
+        folder, names = claim(path, "ensemble"), [f"member-{n}" for n in range(1, len(model.members) + 1)]
+        for name, member in zip(names, model.members):
+            save_pretrained(member, folder / name, max_length=max_length)
+        write_json(marker(folder, "ensemble"), {"format": ENSEMBLE_FORMAT, "members": names})
+        return Path(path)
     with updated_folder(path, "model") as partial:
         weights = model.hf_model.state_dict(keep_vars=True)
         on_cpu = {id(weight): weight.detach().cpu() for weight in weights.values()}  # tied weights stay one tensor
@@ -63,7 +76,10 @@ def save_pretrained(model: MLMModel, path: PathLike, facts: Mapping[str, Any] | 
             state_dict=model.origin.spare_weights | {name: on_cpu[id(weight)] for name, weight in weights.items()},
         )
         tok = copy.copy(model.vocab.tok)
-        tok.model_max_length = model.max_length or tok.model_max_length  # so that truncation=True works downstream
+        tok.model_max_length = max_length or model.max_length or tok.model_max_length
+        if model.uses_segments and "token_type_ids" not in tok.model_input_names:  # or pipelines would leave them out
+            tok.model_input_names = [*tok.model_input_names, "token_type_ids"]
+            tok.init_kwargs = tok.init_kwargs | {"model_input_names": tok.model_input_names}
         tok.save_pretrained(partial)
         (partial / "README.md").write_text(model_card(model, facts or {}), encoding="utf-8")
         write_json(marker(partial, "model"), {"format": 1, "versions": library_versions()})
@@ -71,17 +87,16 @@ def save_pretrained(model: MLMModel, path: PathLike, facts: Mapping[str, Any] | 
 
 
 def push_to_hub(
-    model: MLMModel,
+    save: Callable[[str], Any],
     repo_id: str,
-    facts: Mapping[str, Any] | None = None,
     private: bool | None = None,
     token: str | None = None,
     endpoint: str | None = None,
 ) -> str:
-    "Upload what `save_pretrained` writes, and return the repository's address."
+    "Upload what `save` writes into a folder, and return the repository's address."
     api = HfApi(endpoint=endpoint, token=token)
     with TemporaryDirectory() as folder:
-        save_pretrained(model, folder, facts)
+        save(folder)
         try:
             repo = api.create_repo(repo_id, private=private, exist_ok=True)
             api.upload_folder(

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .encoders import Inputs, bert, modernbert, roberta
+from .encoders import Inputs, bert, bert_classifier, modernbert, roberta, roberta_classifier
 
 # %% ../../nbs/model/families.ipynb #e967a5fd
 @dataclass(frozen=True)
@@ -21,24 +21,26 @@ class Family:
 
     layers: str  # the list of layers, within the base model
     encoder: Callable[[Any, Inputs], Tensor] | None = None  # a faster way from the ids to the decoder
+    classifier: Callable[[Any, Inputs], Tensor] | None = None  # and to a classifier's logits
 
 
 FAMILIES = {
-    "BertForMaskedLM": Family("encoder.layer", bert),
-    "RobertaForMaskedLM": Family("encoder.layer", roberta),
-    "XLMRobertaForMaskedLM": Family("encoder.layer", roberta),
-    "ModernBertForMaskedLM": Family("layers", modernbert),
-    "DistilBertForMaskedLM": Family("transformer.layer"),
-    "AlbertForMaskedLM": Family("encoder.albert_layer_groups"),
-    "ElectraForMaskedLM": Family("encoder.layer"),
-    "DebertaV2ForMaskedLM": Family("encoder.layer"),
+    "Bert": Family("encoder.layer", bert, bert_classifier),
+    "Roberta": Family("encoder.layer", roberta, roberta_classifier),
+    "XLMRoberta": Family("encoder.layer", roberta, roberta_classifier),
+    "ModernBert": Family("layers", modernbert),
+    "DistilBert": Family("transformer.layer"),
+    "Albert": Family("encoder.albert_layer_groups"),
+    "Electra": Family("encoder.layer"),
+    "DebertaV2": Family("encoder.layer"),
 }
 
 
 def family_of(hf_model: Any) -> Family | None:
     "The family of a stock model; a subclass or remote code of the same name may do anything, and has none."
     cls = type(hf_model)
-    return FAMILIES.get(cls.__name__) if cls.__module__.startswith("transformers.models.") else None
+    name = cls.__name__.removesuffix("ForMaskedLM").removesuffix("ForSequenceClassification")
+    return FAMILIES.get(name) if cls.__module__.startswith("transformers.models.") else None
 
 
 def is_untouched(hf_model: Any) -> bool:

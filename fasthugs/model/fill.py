@@ -13,13 +13,13 @@ from torch import Tensor
 
 from ..errors import FasthugsError
 from .targets import Targets
-from .wrapper import MLMModel
+from .wrapper import WrappedModel
 from ..options import check_counts
 from ..text.ragged import Ragged
 
-# %% ../../nbs/model/fill.ipynb #b7e62b4d
+# %% ../../nbs/model/fill.ipynb #dcdc6139
 @torch.no_grad()
-def mask_probabilities(model: MLMModel, text: str) -> tuple[Tensor, Tensor]:
+def mask_probabilities(model: WrappedModel, text: str) -> tuple[Tensor, Tensor]:
     "The framed ids of `text`, and the probabilities `[masks, vocab]` at its mask tokens."
     vocab = model.vocab
     if not isinstance(text, str) or vocab.tok.mask_token not in text:
@@ -40,7 +40,7 @@ def mask_probabilities(model: MLMModel, text: str) -> tuple[Tensor, Tensor]:
     return x, logits.float().softmax(-1).cpu()
 
 
-def fill_mask(model: MLMModel, text: str, top_k: int = 5) -> pd.DataFrame:
+def fill_mask(model: WrappedModel, text: str, top_k: int = 5) -> pd.DataFrame:
     "The `top_k` tokens for each mask in `text`, each also shown in place, with any other masks left as they are."
     check_counts(top_k=top_k)
     (x, probabilities), vocab = mask_probabilities(model, text), model.vocab

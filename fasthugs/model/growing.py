@@ -20,7 +20,7 @@ def vocabulary_weights(hf_model: Any) -> list[nn.Parameter]:
     size, decoder = hf_model.config.vocab_size, hf_model.get_output_embeddings()
     in_base = {id(p) for p in hf_model.base_model.parameters()}
     biases = [p for p in hf_model.parameters() if p.shape == (size,) and id(p) not in in_base]
-    found = [hf_model.get_input_embeddings().weight, decoder.weight, *biases]
+    found = [hf_model.get_input_embeddings().weight, *([decoder.weight, *biases] if decoder else [])]
     return list({id(p): p for p in found if len(p) == size}.values())
 
 
@@ -39,4 +39,5 @@ def grow_for_new_words(hf_model: Any, vocab: Vocab, known: int | None = None) ->
             weight[index] = weight[pieces].mean(0)
     embeddings, decoder = hf_model.get_input_embeddings(), hf_model.get_output_embeddings()
     hf_model.config.vocab_size = embeddings.num_embeddings = len(embeddings.weight)
-    decoder.out_features = len(decoder.weight)
+    if decoder:  # a classifier has none
+        decoder.out_features = len(decoder.weight)

@@ -47,7 +47,7 @@ class Preset:
 
     def config(self) -> ModernBertConfig:
         "Without dropout, as ModernBERT is by default."
-        return ModernBertConfig(  # type: ignore[call-arg]
+        return ModernBertConfig(
             num_hidden_layers=self.layers,
             hidden_size=self.width,
             num_attention_heads=self.width // 64,

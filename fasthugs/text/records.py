@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..errors import FasthugsError
-from .columns import SAMPLE_ROWS, cell_or_pair, choose_columns, has_text_name, plain_name, wordiness
+from .columns import SAMPLE_ROWS, choose_columns, has_text_name, plain_name, record_value, wordiness
 from .decoding import open_bytes, open_text, read_lines
 from .documents import MAX_DOCUMENT_CHARS, Document, Reading, too_long
 
@@ -39,7 +39,7 @@ def read_records(records: Iterable[tuple[int, Any]], source: str, unit: str, rea
             if isinstance(record, Mapping):
                 fields = fields or fields_in([r for _, r in sample if isinstance(r, Mapping)] + [record])
                 try:
-                    record = cell_or_pair([_field(record, name) for name in fields])
+                    record = record_value([_field(record, name) for name in fields], reading)
                 except KeyError as error:
                     reading.reject(f"{source}, {unit} {number}", f"it has no field {error}")
                     continue
@@ -133,7 +133,7 @@ def _chosen_names(first_rows: list[dict[str, Any]], source: str, reading: Readin
 
 
 def _column_documents(batches: Iterable[list[Any]], source: str, reading: Reading) -> Iterator[Document]:
-    values = (cell_or_pair(cells) for columns in batches for cells in zip(*columns))
+    values = (record_value(cells, reading) for columns in batches for cells in zip(*columns))
     return reading.documents(enumerate(values, 1), f"{source}, row")
 
 
@@ -172,10 +172,17 @@ def read_frame(frame: Any, reading: Reading) -> Iterator[Document]:
     return _column_documents([[frame.iloc[:, i] for i in columns]], "the DataFrame", reading)
 
 
+def _with_class_names(cells: list[Any], feature: Any) -> list[Any]:
+    "A `ClassLabel` column holds numbers, and -1 where the label is withheld."
+    classes = getattr(feature, "names", None)
+    return [None if cell in (None, -1) else classes[cell] for cell in cells] if classes else cells
+
+
 def read_dataset(dataset: Any, reading: Reading) -> Iterator[Document]:
     "Documents from a Hugging Face `Dataset`."
     if len(dataset):
         dataset = dataset.with_format(None)
         names = _chosen_names(list(islice(dataset, SAMPLE_ROWS)), "the dataset", reading)
         batches = dataset.select_columns(list(set(names))).iter(_BATCH_ROWS)
-        yield from _column_documents(([batch[name] for name in names] for batch in batches), "the dataset", reading)
+        columns = ([_with_class_names(batch[name], dataset.features[name]) for name in names] for batch in batches)
+        yield from _column_documents(columns, "the dataset", reading)

@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from .columns import SAMPLE_ROWS, ColumnError, cell_or_pair, choose_columns, has_text_name, wordiness
+from .columns import SAMPLE_ROWS, ColumnError, choose_columns, has_text_name, record_value, wordiness
 from .decoding import open_bytes, read_lines
 from .documents import MAX_DOCUMENT_CHARS, Document, Reading
 from .options import ReadOptions
@@ -94,7 +94,7 @@ def _table_documents(rows: Iterable[Row], source: str, unit: str, reading: Readi
                     f"{source}, {unit} {number}", f"it has {len(cells)} cell(s) where the header has {len(names)}"
                 )
             elif headless or len(names) == 1 or cells != sample[top][1]:  # joined files repeat their header
-                yield number, cell_or_pair([cells[i] for i in columns])
+                yield number, record_value([cells[i] for i in columns], reading)
 
     yield from reading.documents(values(), f"{source}, {unit}")
 

@@ -17,7 +17,7 @@ import numpy as np
 from transformers import AutoTokenizer
 
 from ..errors import FasthugsError
-from ..hub import Hub, usable_length
+from ..hub import Hub, members_of, usable_length
 from .documents import Document, Pair, texts_of
 from .framing import Frame
 from .literal import LiteralTokenizer, definition
@@ -43,7 +43,7 @@ class Vocab:
             raise FasthugsError(
                 f"tok is a {type(tok).__name__}; give a model name, a folder or a transformers tokenizer."
             )
-        self.name: str = self.tok.name_or_path
+        self.name: str = str(tok) if members_of(tok) else self.tok.name_or_path
         for role in ("mask", "pad"):
             if getattr(self.tok, f"{role}_token_id") is None:
                 raise FasthugsError(

@@ -89,4 +89,6 @@ class DataParallel(Callback):
                         f"The metric {metric.name} cannot be summed over ranks; "
                         "give a function, or a Metric with `total` and `count`."
                     )
-                metric.total, metric.count = self.learn.team.total(float(metric.total), metric.count)
+                total = torch.as_tensor(metric.total, dtype=torch.float64)
+                *sums, metric.count = self.learn.team.total(*total.flatten().tolist(), metric.count)
+                metric.total = total.new_tensor(sums).view_as(total) if total.ndim else sums[0]

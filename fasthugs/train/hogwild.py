@@ -21,9 +21,9 @@ from ..data.randomness import derive
 from ..errors import FasthugsError
 from ..options import check_counts
 from .devices import MixedPrecision
-from .mask_rate import FallingMaskRate
 from .optimizer import AdamW
 from .predictions import GatherTargets
+from .pruning import MagnitudePruning
 from .schedule import RunLength
 from .state import RunCallback
 from .stepping import SafeStep, TokenAccumulation
@@ -68,7 +68,7 @@ class Hogwild(RunCallback):
             "a system with fork": "fork" in multiprocessing.get_all_start_methods(),
             "the default optimizer and loader": isinstance(learn.opt, AdamW)
             and isinstance(learn.dls.train, ShuffledSortedDL),
-            "a constant mask rate": not learn.find_cb(FallingMaskRate),
+            "a run without pruning": not learn.find_cb(MagnitudePruning),
             "a step for each batch": not accumulation or (accumulation.batches == 1 and not accumulation.tokens),
         }
         if missing := [need for need, is_met in needs.items() if not is_met]:

@@ -57,6 +57,7 @@ def _data(dls: Any) -> dict[str, Any]:
         **sizes,
         **order,
         **masking,
+        "train_mlm_probability": dl.mask_rate,
     }
 
 
@@ -71,6 +72,7 @@ def _model(model: Any) -> dict[str, Any]:
         "starting model": model.origin.weights_hash,
         "frozen layers": digest(frozen),
         "dropout": chosen,
+        "labels": model.labels and digest([model.labels.kind, model.labels.names]),
     }
 
 
@@ -85,7 +87,7 @@ def _training(learn: Any) -> dict[str, Any]:
         "loss": name_of(learn.loss_func),
         "label_smoothing": getattr(learn.loss_func, "label_smoothing", 0.0),
     }
-    settings |= {"first_mlm_probability": None}  # so that switching it on counts as a change too
+    settings |= {"prune": None}  # so that switching it on counts as a change too
     for cb in learn.cbs:
         if isinstance(cb, RunCallback):
             settings |= cb.settings()
@@ -103,7 +105,7 @@ def identity_of(learn: Any) -> dict[str, Any]:
     return _data(learn.dls) | _model(learn.model) | _training(learn)
 
 # %% ../../nbs/train/identity.ipynb #71b21fbc
-_HASHES = ("tokenizer", "training data", "validation data", "model", "starting model", "frozen layers")
+_HASHES = ("tokenizer", "training data", "validation data", "model", "starting model", "frozen layers", "labels")
 
 
 def check_same_run(saved: dict[str, Any], current: dict[str, Any], folder: Any) -> None:

@@ -28,7 +28,6 @@ from fastcore.imports import noop
 from tqdm import tqdm
 
 from ..data.loader import ShuffledSortedDL
-from ..data.masking import IGNORE
 from ..errors import FasthugsError, warn
 from ..progress import progress_bar
 from .data_parallel import DataParallel
@@ -275,9 +274,7 @@ class ResumableLearner(Learner):
         self.current_pass = self.dl.one_pass(state.first_pass + state.epoch, group=state.group)
         own = self.current_pass.starting_at(state.batch + team.rank, team.size)
         for first, batch in zip_longest(range(state.batch, self.n_iter, team.size), own):
-            if batch is None:  # the epoch's end left this rank without one, but it has to take part in the step
-                batch = (torch.full((1, 1), self.dl.vocab.pad_id), torch.full((1, 1), IGNORE))
-            yield min(first + team.size, self.n_iter) - 1, batch
+            yield min(first + team.size, self.n_iter) - 1, batch or self.dl.idle_batch()  # at an epoch's end
 
     def all_batches(self) -> None:
         "Run the batches of `self.dl`; in training, from where `state` says."

@@ -12,8 +12,7 @@ from typing import Any
 
 import yaml
 
-from ..data.factories import options_of
-from ..data.options import DataOptions
+from ..data.recipes import options_of
 from ..folders import marker, replace_text, write_json
 from ..model.export import library_versions
 from ..model.presets import preset_named
@@ -36,16 +35,20 @@ def _located(name: str) -> str | None:
 def resolved_config(learn: Any, settings: RunSettings) -> dict[str, Any]:
     "Every setting of a run as it turned out."
     dl, origin, options = learn.dls.train, learn.model.origin, options_of(learn.dls)
-    data = {name: getattr(options, name) for name in names(DataOptions)} | vars(dl.masker.options)
+    data = {name: getattr(options, name) for name in names(options)}
     data |= dict(zip(("text_col", "pair_col"), map(str, options.columns)))
     data |= {
         "bs": None if dl.max_tokens else dl.bs,
         "max_tokens": dl.max_tokens,
         "max_seq_len": dl.max_seq_len,
         "seed": dl.seed,
-        "join": dl.join,
+        "rules": options.cleaners or None,
     }
-    data |= {"weights": options.weights and list(options.weights), "rules": options.cleaners or None, "cache_dir": None}
+    if labels := learn.model.labels:
+        data |= {"label_col": list(map(str, options.label_cols)), "label_kind": labels.kind}
+    else:
+        data |= vars(dl.masker.options)
+        data |= {"join": dl.join, "weights": options.weights and list(options.weights), "cache_dir": None}
     model = {
         "model": origin.name if preset_named(origin.name) else _located(origin.name),
         "scratch": not origin.pretrained,
@@ -77,7 +80,8 @@ def config_text(config: dict[str, Any]) -> str:
         for name, value in config.items()
         if not _is_plain(value) or (value is None and name in ("data", "model", "tokenizer"))
     ]
-    comment = "# Repeat this run with: fasthugs pretrain --config config.yml --out NEW_FOLDER\n"
+    command = "classify" if "label_col" in config else "pretrain"
+    comment = f"# Repeat this run with: fasthugs {command} --config config.yml --out NEW_FOLDER\n"
     comment += f"# Given in Python, and so missing here: {', '.join(in_code)}\n" if in_code else ""
     return comment + yaml.safe_dump({"format": CONFIG_FORMAT, **plain}, sort_keys=False, allow_unicode=True)
 
@@ -89,7 +93,7 @@ _IN_THE_CARD = (
     "accumulate",
     "accumulate_tokens",
     "mlm_probability",
-    "first_mlm_probability",
+    "train_mlm_probability",
     "strategy",
     "optimizer",
     "lr",
@@ -98,6 +102,7 @@ _IN_THE_CARD = (
     "wd",
     "clip",
     "label_smoothing",
+    "prune",
     "precision",
     "seed",
 )
@@ -131,6 +136,7 @@ class RunFolder(RunCallback):
         train = learn.dls.train
         sizes = f"{learn.hf_model.num_parameters():,} parameters on {train.n:,} rows ({len(train):,} batches an epoch)"
         plan = "{schedule} schedule, peak lr {lr}".format(**self.resolved)
+        plan += f", {train.mask_rate:.0%} masking in training" if train.mask_rate else ""
         where = f"{learn.team.size} ranks on {learn.device.type}" if learn.team.size > 1 else learn.device
         learn.say(f"Training {sizes}; {plan}; {where}, {self.resolved['precision']}.")
 
@@ -139,14 +145,15 @@ class RunFolder(RunCallback):
         ending = (
             f"{_ENDINGS.get(state.stop_reason, 'Finished')} after {state.step:,} steps and {state.tokens:,} tokens."
         )
-        if state.finished and (state.best_metric or 0) > state.first_metrics.get("valid_loss", math.inf):
+        is_worse = (state.best_metric or 0) > state.first_metrics.get("valid_loss", math.inf)
+        if state.finished and is_worse and not self.resolved["prune"]:
             ending += " No validation was as good as the one before training; try a lower lr."
         if state.finished or state.stop_reason == "paused":
             step = learn.find_cb(Checkpointing).weights_step
             learn.facts = {
                 name: self.resolved[name]
                 for name in _IN_THE_CARD
-                if self.resolved[name] is not None and _is_plain(self.resolved[name])
+                if self.resolved.get(name) is not None and _is_plain(self.resolved[name])
             }
             learn.facts |= {"steps": state.step, "tokens": state.tokens, "weights from step": step}
             learn.facts |= state.best_metrics if step == state.best_step else state.metrics

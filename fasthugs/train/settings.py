@@ -49,13 +49,14 @@ class RunSettings:
     wd: float | None = option(None, "weight decay (default: 0.01)")
     schedule: str | None = option(None, "'linear', 'cosine' or 'wsd' (default: linear, or wsd from random weights)")
     warmup: float | None = option(None, "a share of the run, or from 1 up a number of steps (default: 0.06, or 0.1)")
-    first_mlm_probability: float | None = option(
-        None, "the mask rate at the start, which falls to mlm_probability (default: 0.3 from random weights)"
+    train_mlm_probability: float | None = option(
+        None, "a mask rate for training alone (default: 0.3 from random weights, unless mlm_probability is changed)"
     )
     accumulate: int = option(1, "batches in a step")
     accumulate_tokens: int | None = option(None, "gather batches until a step has this many tokens instead")
     clip: float | None = option(1.0, "the largest gradient norm; 0 for no clipping")
     label_smoothing: float | None = option(None, "smooths the gradient; the reported loss stays plain")
+    prune: float | None = option(None, "the share of the layers' weights that is zero by the end")
     eval_every: int | None = option(None, "steps between validations (default: each epoch)")
     patience: int | None = option(None, "stop after this many validations without improvement")
     restore_best: bool = option(True, "end with the weights that validated best")
@@ -87,9 +88,9 @@ class RunSettings:
             0, ends="(]", save_minutes=self.save_minutes, lr=None if isinstance(self.lr, slice | list) else self.lr
         )
         check_range(0, wd=self.wd, warmup=self.warmup, clip=self.clip)
-        check_range(0, 1, "[)", label_smoothing=self.label_smoothing)
+        check_range(0, 1, "[)", label_smoothing=self.label_smoothing, prune=self.prune)
         check_choice("schedule", self.schedule or "linear", SCHEDULES)
-        check_range(0, 1, "(]", first_mlm_probability=self.first_mlm_probability)
+        check_range(0, 1, "(]", train_mlm_probability=self.train_mlm_probability)
         check_choice("optimizer", self.optimizer or "adamw", OPTIMIZERS)
         check_choice("precision", self.precision, PRECISIONS)
         if self.time_limit is not None:

@@ -21,7 +21,6 @@ from ..data.randomness import derive
 from ..errors import FasthugsError
 from ..model.targets import Targets
 from ..text.words import MAX_WORD_TOKENS
-from .mask_rate import FallingMaskRate
 from .stepping import SafeStep
 from .xla_runtime import stage, start_xla
 
@@ -29,17 +28,17 @@ from .xla_runtime import stage, start_xla
 _LENGTH_BUCKETS = 4
 
 
-def static_shape(dl: Any, rows: int, length: int, devices: int, first_rate: float = 0) -> tuple[int, int, int]:
+def static_shape(dl: Any, rows: int, length: int, devices: int) -> tuple[int, int, int]:
     "The rows, length and slots in a row to which a batch of `dl` is padded."
     step = math.ceil(dl.max_seq_len / _LENGTH_BUCKETS)
     length = min(math.ceil(length / step) * step, dl.max_seq_len)
     fixed = dl.max_tokens // length if dl.max_tokens else dl.bs
     while fixed < rows:  # under `max_tokens`, short rows come in greater numbers
         fixed *= 2
-    masking = dl.masker.options
-    slots = math.ceil(length * max(masking.mlm_probability, first_rate)) + MAX_WORD_TOKENS * (
-        masking.strategy in ("word", "span")
-    )
+    slots = 1  # a classifier's
+    if masking := dl.masker and dl.masker.options:
+        slots = math.ceil(length * (dl.mask_rate or masking.mlm_probability))
+        slots += MAX_WORD_TOKENS * (masking.strategy in ("word", "span"))
     return math.ceil(fixed / devices) * devices, length, min(slots, length)
 
 # %% ../../nbs/train/xla_steps.ipynb #2d1c74ff
@@ -70,8 +69,7 @@ class XlaSteps(Callback):
         dl = learn.dl if isinstance(learn.dl, ShuffledSortedDL) else learn.dls.valid
         if not isinstance(dl, ShuffledSortedDL):
             raise FasthugsError("XLA needs ShuffledSortedDL; build the loaders with dl_type=ShuffledSortedDL.")
-        falling = learn.find_cb(FallingMaskRate) if learn.training else None
-        rows, length, slots = static_shape(dl, len(x), x.shape[1], xla.devices, falling.first if falling else 0)
+        rows, length, slots = static_shape(dl, len(x), x.shape[1], xla.devices)
         padding = (0, length - x.shape[1], 0, rows - len(x))
         x, y = F.pad(x, padding, value=learn.model.vocab.pad_id), F.pad(y, padding, value=IGNORE)
         x[len(x) - padding[3] :, 0] = x[0, 0]  # a row of padding alone would have nothing to attend to
