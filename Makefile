@@ -9,7 +9,7 @@ COMPILE = $(BIN)/uv pip compile setup.py --quiet --python-version 3.11 --extra d
 	--no-header --no-annotate $(LOCK_ARGS)
 ON_XLA := $(ONE_THREAD) PJRT_DEVICE=CPU
 
-.PHONY: setup demo test test-slow test-xla lint check-export wheel export lock
+.PHONY: setup demo docs test test-slow test-xla lint check-export wheel export lock
 
 setup: $(VENV)/.installed
 
@@ -22,6 +22,18 @@ $(VENV)/.installed: $(LOCK) settings.ini
 
 demo: setup
 	$(BIN)/fasthugs demo
+
+# The notebooks, with the README and docs/ beside them. The tutorials are run, so that their pages have outputs.
+docs: setup
+	@command -v quarto >/dev/null && command -v lychee >/dev/null \
+	|| { echo "make docs needs quarto and lychee on the PATH; see docs/architecture.md."; exit 1; }
+	$(BIN)/nbdev-proc-nbs
+	PATH="$(abspath $(BIN)):$$PATH" TQDM_DISABLE=1 jupyter execute --inplace _proc/tutorials/*.ipynb
+	cp -R docs _proc/
+	sed 's|](nbs/|](|g' README.md > _proc/index.md
+	quarto render _proc --no-execute --quiet
+	rm -rf _docs && mv _proc/_docs _docs
+	lychee --offline --include-fragments --no-progress --root-dir "$(abspath _docs)" '_docs/**/*.html'
 
 test: setup
 	$(ONE_THREAD) $(BIN)/nbdev-test
@@ -41,6 +53,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check --quiet nbs tests benchmarks setup.py
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 export: setup
 	$(BIN)/ruff format --quiet nbs tests benchmarks

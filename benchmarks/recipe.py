@@ -7,7 +7,6 @@ from common import machine
 from ingredients import BatchRamp, FallingMaskRate, ShortRowsFirst
 from matplotlib.figure import Figure
 from race import OUR_TOKENS, Track, peer_config
-from transformers.utils.logging import disable_progress_bar
 
 from fasthugs.model.presets import PRESETS, look_at_neighbours, scale_to_width
 
@@ -94,7 +93,6 @@ if __name__ == "__main__":
     )
     parser.add_argument("--only", nargs="+", choices=ABLATION, default=list(ABLATION), help="rows of the ablation")
     args = parser.parse_args()
-    disable_progress_bar()
     print(machine())
     if args.job == "race":
         race(Track(args.corpus, args.out), args.seconds, args.peer_seconds, args.trial_seconds)

@@ -17,8 +17,10 @@ __all__ = ['MLMTokenizer', 'AddSpecialTokens', 'MLMTokensLabels', 'ShuffledSorte
 import warnings
 
 with warnings.catch_warnings():
-    # fastai calls this as it is imported, which a user can do nothing about.
+    # fastai and tqdm say these as they are imported. A user cannot mend the first, and our bars need no widgets.
     warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")
+    warnings.filterwarnings("ignore", "IProgress not found")
+    import tqdm.auto  # noqa: F401
     from fastai.callback.core import Callback
 from fastai.callback.progress import CSVLogger, ShowGraphCallback
 from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, SaveModelCallback

@@ -121,7 +121,8 @@ def classify(capsys):
 
 
 def test_the_commands(classify, checkpoint, capsys):
-    assert "macro_f1" in classify("--model", checkpoint, "--out", "run")
+    printed = classify("--model", checkpoint, "--out", "run", "--max-seq-len", "3")
+    assert "macro_f1" in printed and "100.0% of the texts have more than 3 tokens" in printed
     assert list(pd.read_csv("run/predictions.csv"))[:4] == ["text", "answer", "label", "p_animal"]
     assert main(["classify", "--config", "run/config.yml", "--out", "again"]) == 0
     assert Path("again/model/model.safetensors").read_bytes() == Path("run/model/model.safetensors").read_bytes()

@@ -10,8 +10,6 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from transformers.utils.logging import disable_progress_bar
-
 from .. import lm  # first, so that fastai is imported quietly
 
 # isort: split
@@ -138,8 +136,9 @@ def cache(settings: Settings) -> None:
 
 def run(command: str, settings: Settings) -> int:
     "Run `command`, and return its exit code."
-    disable_progress_bar()  # transformers' bars for reading and writing weights
+    functions = [demo, training.pretrain, training.classify, evaluate, fill, score, predict]
+    by_name = {function.__name__: function for function in (*functions, inspect, prepare, tokenizer, cache)}
     try:
-        return (getattr(training, command, None) or globals()[command])(settings) or 0
+        return by_name[command](settings) or 0
     except RunStoppedError as stop:  # the run has said so itself
         return training.exit_code(stop.reason)

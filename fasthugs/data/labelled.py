@@ -82,6 +82,12 @@ class LabelledDL(ShuffledSortedDL):
         [(store, documents)] = self.plan.parts
         return store.answers[documents[rows]]
 
+    @property
+    def cut_share(self) -> float:
+        "The share of the documents that are too long for a row."
+        [(store, documents)] = self.plan.parts
+        return float((np.diff(store.offsets)[documents] > self.plan.rows.parts[0].lengths).mean())
+
     def documents(self) -> list[Document]:
         "The text of each row."
         return [store.documents[index] for store, documents in self.plan.parts for index in documents]

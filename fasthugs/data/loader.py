@@ -222,9 +222,9 @@ class ShuffledSortedDL(SortedDL):
         batches = self.look()
         return [row for index in range(len(batches)) for row in batches.rows(index)[0].tolist()]
 
-    def token_counts(self, tokens: int = 4_000_000) -> np.ndarray:
-        "How often each id can be a target, in about `tokens` tokens taken evenly from all the rows."
-        rows = np.arange(0, self.n, max(1, self.n * self.max_seq_len // tokens))
+    def token_counts(self) -> np.ndarray:
+        "How often each id can be a target, in a few million tokens taken evenly from all the rows."
+        rows = np.arange(0, self.n, max(1, self.n * self.max_seq_len // 4_000_000))
         rows = np.sort(self.plan.mixture.rows_in(rows, self.seed, 0)) if self.plan.mixture else rows
         return np.bincount(self.plan.rows.take(rows).ids, minlength=self.vocab.size) * ~self.vocab.is_special
 

@@ -19,7 +19,7 @@ from huggingface_hub import HfApi
 from .. import __version__
 from ..errors import FasthugsError, first_line
 from ..folders import PathLike, claim, marker, updated_folder, write_json
-from ..hub import ENSEMBLE_FORMAT
+from ..hub import ENSEMBLE_FORMAT, without_weight_bars
 from .ensemble import Ensemble
 from .wrapper import WrappedModel
 
@@ -68,7 +68,7 @@ def save_pretrained(
             save_pretrained(member, folder / name, max_length=max_length)
         write_json(marker(folder, "ensemble"), {"format": ENSEMBLE_FORMAT, "members": names})
         return Path(path)
-    with updated_folder(path, "model") as partial:
+    with updated_folder(path, "model") as partial, without_weight_bars():
         weights = model.hf_model.state_dict(keep_vars=True)
         on_cpu = {id(weight): weight.detach().cpu() for weight in weights.values()}  # tied weights stay one tensor
         model.hf_model.save_pretrained(

@@ -21,16 +21,19 @@ def scale_to_width(hf_model: Any) -> None:
         if weight.ndim == 2:
             weight.normal_(0, 0.5 * hf_model.config.hidden_size**-0.5)
 
-# %% ../../nbs/model/presets.ipynb #cfe3cb73
+# %% ../../nbs/model/presets.ipynb #7fae07e8
+_OFFSETS, _STRENGTH = (-1, 1, -2, 2), 4.0
+
+
 @torch.no_grad()
-def look_at_neighbours(hf_model: Any, offsets: tuple[int, ...] = (-1, 1, -2, 2), strength: float = 4.0) -> None:
-    "Start the first heads of each layer attending to the tokens at `offsets`."
+def look_at_neighbours(hf_model: Any) -> None:
+    "Start the first four heads of each layer attending to the nearest tokens."
     base, config = hf_model.base_model, hf_model.config
     for layer, kind in zip(base.layers, config.layer_types):
         frequencies = getattr(base.rotary_emb, f"{kind}_inv_freq")
-        sizes = strength * (frequencies > 0.01)  # slower ones hardly turn within a row, and stay free for content
+        sizes = _STRENGTH * (frequencies > 0.01)  # slower ones hardly turn within a row, and stay free for content
         queries, keys, _ = layer.attn.Wqkv.bias.view(3, config.num_attention_heads, 2, -1)
-        for query, key, offset in zip(queries, keys, offsets):
+        for query, key, offset in zip(queries, keys, _OFFSETS):
             query[0], query[1] = sizes * (frequencies * offset).cos(), sizes * (frequencies * offset).sin()
             key[0] = sizes
 

@@ -55,6 +55,8 @@ def _resolved(learn: Any, settings: RunSettings) -> RunSettings:
     masker = learn.dls.train.masker
     if masker and masker.options.mlm_probability == MaskOptions.mlm_probability and not learn.model.origin.pretrained:
         settings = settings.over(train_mlm_probability=_SCRATCH_MASK_RATE)
+    if not (settings.steps or settings.time_limit):
+        settings = settings.over(epochs=3 if learn.model.labels else 1)
     own = learn.find_cb(MixedPrecision)
     precision = (
         settings.precision if settings.precision != "auto" else own.precision if own else choose_precision(learn.device)
@@ -75,11 +77,7 @@ def _callbacks(out: Any, settings: RunSettings) -> list[RunCallback]:
         SafeStep(settings.clip),
         Schedule(settings.schedule or "linear", settings.warmup or 0),
         ValidateEvery(settings.eval_every, settings.patience),
-        RunLength(
-            settings.steps,
-            settings.epochs or (None if settings.steps or settings.time_limit else 1),
-            settings.time_limit,
-        ),
+        RunLength(settings.steps, settings.epochs, settings.time_limit),
         StopOnSignal(),
         RunLog(out, settings.train_metrics, settings.tensorboard),
         Checkpointing(out, settings.save_every, settings.save_minutes, settings.keep, settings.restore_best),

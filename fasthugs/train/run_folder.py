@@ -139,6 +139,10 @@ class RunFolder(RunCallback):
         plan += f", {train.mask_rate:.0%} masking in training" if train.mask_rate else ""
         where = f"{learn.team.size} ranks on {learn.device.type}" if learn.team.size > 1 else learn.device
         learn.say(f"Training {sizes}; {plan}; {where}, {self.resolved['precision']}.")
+        if train.cuts_short and train.cut_share:
+            learn.say(
+                f"{train.cut_share:.1%} of the texts have more than {train.max_seq_len} tokens, and lose their ends."
+            )
 
     def after_fit(self) -> None:
         learn, state = self.learn, self.learn.state

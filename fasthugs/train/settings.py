@@ -39,7 +39,7 @@ PRECISIONS = ("auto", "fp32", "tf32", "bf16", "fp16")
 class RunSettings:
     "How long a run is, how it steps, and what it keeps."
 
-    epochs: int | None = option(None, "passes over the data (default: 1, if no other length is given)")
+    epochs: int | None = option(None, "passes over the data (if no length is given: 1, or 3 for a classifier)")
     steps: int | None = option(None, "optimizer steps, cycling through the data")
     time_limit: Any = option(
         None, "such as 90m or 2h: the run's length, or beside steps or epochs a pause", str | float

@@ -1,0 +1,53 @@
+project:
+  type: website
+  output-dir: _docs
+
+format:
+  html:
+    theme: cosmo
+    toc: true
+    code-overflow: wrap
+
+website:
+  title: fasthugs
+  page-navigation: true
+  sidebar:
+    style: docked
+    search: true
+    collapse-level: 2
+    contents:
+      - href: index.md
+        text: Overview
+      - section: Tutorials
+        contents:
+          - tutorials/adapt.ipynb
+          - tutorials/new_language.ipynb
+          - tutorials/mid_level.ipynb
+          - tutorials/questions.ipynb
+      - section: Manual
+        contents:
+          - docs/corpora.md
+          - docs/masking.md
+          - docs/tokenizers.md
+          - docs/from-scratch.md
+          - docs/learner.md
+          - docs/evaluating.md
+          - docs/classifiers.md
+          - docs/ensembles-and-pruning.md
+          - docs/runs.md
+          - docs/devices.md
+          - docs/command-line.md
+          - docs/run-mlm.md
+          - docs/performance.md
+          - docs/formats.md
+          - docs/architecture.md
+      - section: Modules
+        contents:
+          - { section: text, contents: text/*.ipynb }
+          - { section: data, contents: data/*.ipynb }
+          - { section: model, contents: model/*.ipynb }
+          - { section: train, contents: train/*.ipynb }
+          - { section: tasks, contents: tasks/*.ipynb }
+          - { section: cli, contents: cli/*.ipynb }
+          - section: shared
+            contents: [lm.ipynb, main.ipynb, errors.ipynb, options.ipynb, folders.ipynb, hub.ipynb, progress.ipynb, rank.ipynb]
