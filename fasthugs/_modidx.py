@@ -716,6 +716,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'fasthugs.text.labels._name': ('text/labels.html#_name', 'fasthugs/text/labels.py'),
                                       'fasthugs.text.labels._names_in': ('text/labels.html#_names_in', 'fasthugs/text/labels.py'),
                                       'fasthugs.text.labels._number': ('text/labels.html#_number', 'fasthugs/text/labels.py'),
+                                      'fasthugs.text.labels._warn_of_twins': ('text/labels.html#_warn_of_twins', 'fasthugs/text/labels.py'),
                                       'fasthugs.text.labels.read_examples': ('text/labels.html#read_examples', 'fasthugs/text/labels.py')},
             'fasthugs.text.literal': { 'fasthugs.text.literal.LiteralTokenizer': ( 'text/literal.html#literaltokenizer',
                                                                                    'fasthugs/text/literal.py'),

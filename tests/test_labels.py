@@ -55,7 +55,12 @@ def test_several_labels_come_as_a_list_a_joined_cell_or_columns(tok):
 
 @pytest.mark.parametrize(
     "labels, notice",
-    [(["0,5", "2"], "numbers to predict"), (list(map(str, range(30))), "30 classes"), (["a|b", "a"], "label_sep '|'")],
+    [
+        (["Heart", "heart."], "different labels"),
+        (["0,5", "\u22122"], "numbers to predict"),
+        (list(map(str, range(30))), "30 classes"),
+        (["a|b", "a"], "label_sep '|'"),
+    ],
 )
 def test_a_doubtful_guess_is_announced(tok, labels, notice):
     with pytest.warns(FasthugsWarning, match=notice):
@@ -67,6 +72,7 @@ def test_a_doubtful_guess_is_announced(tok, labels, notice):
     [
         ("text,label\na b,x\nc d,\ne f,y", {}, "line 3: its label is missing"),
         ("text,klass\na b,x\nc d,y", {}, "no column 'label'.*set label_col to one of 'text', 'klass'"),
+        ("id,label\n1,x\n2,y", {}, "no text beside its labels"),
         ("text,label\na b,x\nc d,x", {}, "fewer than two different labels"),
         ('text,label\na b,1\nc d,"1,234"', {"label_kind": "number"}, "line 3: the label '1,234' is no plain number"),
         ("text,a,b\na b,1,0\nc d,2,0", {"label_col": ["a", "b"]}, "line 3: the label column 'a' holds '2'"),
@@ -76,6 +82,14 @@ def test_a_doubtful_guess_is_announced(tok, labels, notice):
 def test_bad_labels_get_a_sentence(tok, text, options, message):
     with pytest.raises(FasthugsError, match=message):
         read(table(text), tok, **options)
+
+
+def test_a_stray_cell_does_not_turn_numbers_into_classes(tok):
+    with (
+        pytest.warns(FasthugsWarning),
+        pytest.raises(FasthugsError, match="line 4: the label 'n/a' is no plain number"),
+    ):
+        read(table("text,label\na b,0.5\nc d,2\ne f,n/a"), tok)
 
 
 def test_plain_text_has_no_labels_and_broken_records_can_be_skipped(tok):

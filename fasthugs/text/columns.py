@@ -104,6 +104,8 @@ def choose_columns(names: Sequence[Any], sample: Sequence[Sequence[Any]], source
         return [_named_column(names, column, source, "text_col") for column in wanted] + labels
     rest = [i for i in range(len(names)) if i not in labels]
     rows = [[row[i] for i in rest if i < len(row)] for row in sample]
+    if labels and rows and all(str(cell).strip().isdigit() for row in rows for cell in row):
+        raise ColumnError(f"{source} has no text beside its labels; its columns are {_listed(names)}.")
     return [rest[_text_column([names[i] for i in rest], rows, source, reading)], *labels]
 
 

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Example', 'read_examples', 'Labels']
 
-# %% ../../nbs/text/labels.ipynb #5e9eee9c
+# %% ../../nbs/text/labels.ipynb #d9bd58f6
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ _FLAGS = dict.fromkeys(("1", "true", "yes", "y", "x"), True) | dict.fromkeys(("0
 
 
 def _name(cell: Any) -> str:
-    text = as_text(cell).strip()
+    text = " ".join(unicodedata.normalize("NFC", as_text(cell)).split())
     if not is_unicode(text):
         raise TypeError("its label has bytes that are not text in this encoding")
     return text.lower() if text in ("True", "False", "TRUE", "FALSE") else re.sub(r"^(-?\d+)\.0$", r"\1", text)
@@ -32,6 +33,7 @@ def _name(cell: Any) -> str:
 
 def _number(name: str) -> float:
     "NaN for what is no number. A comma is a decimal one, unless it could as well mark thousands."
+    name = unicodedata.normalize("NFKC", name).replace("\u2212", "-")
     if re.fullmatch(r"[-+]?(0,\d+|\d+,(\d\d?|\d{4,}))", name):
         name = name.replace(",", ".")
     return float(name) if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)?", name) else math.nan
@@ -80,7 +82,8 @@ def _guessed_kind(examples: Sequence[Example]) -> str:
         return "multi"
     names = {str(example.label) for example in examples}
     numbers = np.array([_number(name) for name in names])
-    if not np.isnan(numbers).any() and (numbers % 1).any():
+    have_digits = np.mean([any(map(str.isdigit, name)) for name in names]) > 0.5
+    if have_digits and (numbers % 1 > 0).any():  # a cell such as 'n/a' is then refused, and not made a class
         warn("Took the labels for numbers to predict; give label_kind 'class' if they are codes, or 'number'.")
         return "number"
     if len(names) > 20 and np.isnan(numbers).mean() < 0.5:
@@ -91,6 +94,15 @@ def _guessed_kind(examples: Sequence[Example]) -> str:
                 f"Took {min(joined)!r} for one class; give label_sep {mark!r} if it is several, or label_kind 'class'."
             )
     return "class"
+
+
+def _warn_of_twins(names: Sequence[str]) -> None:
+    first_spellings: dict[str, str] = {}
+    for name in names:
+        first = first_spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if first != name:
+            warn(f"Took {first!r} and {name!r} for different labels; spell them alike if they are one.")
+            return
 
 
 def _names_in(example: Example) -> list[str]:
@@ -116,6 +128,7 @@ class Labels:
         names = sorted({name for example in examples for name in _names_in(example)})
         if len(names) < 2:
             raise FasthugsError(f"The source has fewer than two different labels ({names}); check label_col.")
+        _warn_of_twins(names)
         return cls(kind, tuple(sorted(names, key=int) if all(map(str.isdecimal, names)) else names))
 
     @classmethod
@@ -143,7 +156,8 @@ class Labels:
             if self.kind == "number":
                 if not abs(number := _number(names[0])) < 1e18:
                     raise FasthugsError(
-                        f"{example.place}: the label {names[0]!r} is no plain number; write it as 1234.5."
+                        f"{example.place}: the label {names[0]!r} is no plain number; "
+                        "write it as 1234.5, or give label_kind 'class' if the labels are codes."
                     )
                 row[0] = number
             elif unseen := [name for name in names if name not in index]:
