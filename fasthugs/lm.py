@@ -13,15 +13,11 @@ __all__ = ['MLMTokenizer', 'AddSpecialTokens', 'MLMTokensLabels', 'ShuffledSorte
            'load_learner', 'Callback', 'CSVLogger', 'EarlyStoppingCallback', 'GradientClip', 'ReduceLROnPlateau',
            'SaveModelCallback', 'ShowGraphCallback']
 
-# %% ../nbs/lm.ipynb #5ddbbf7c
-import warnings
+# %% ../nbs/lm.ipynb #1f7cbf8d
+from . import quiet_imports  # noqa: F401
 
-with warnings.catch_warnings():
-    # fastai and tqdm say these as they are imported. A user cannot mend the first, and our bars need no widgets.
-    warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")
-    warnings.filterwarnings("ignore", "IProgress not found")
-    import tqdm.auto  # noqa: F401
-    from fastai.callback.core import Callback
+# isort: split
+from fastai.callback.core import Callback
 from fastai.callback.progress import CSVLogger, ShowGraphCallback
 from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, SaveModelCallback
 from fastai.callback.training import GradientClip

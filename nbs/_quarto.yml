@@ -50,4 +50,6 @@ website:
           - { section: tasks, contents: tasks/*.ipynb }
           - { section: cli, contents: cli/*.ipynb }
           - section: shared
-            contents: [lm.ipynb, main.ipynb, errors.ipynb, options.ipynb, folders.ipynb, hub.ipynb, progress.ipynb, rank.ipynb]
+            contents:
+              [lm.ipynb, main.ipynb, errors.ipynb, options.ipynb, folders.ipynb, hub.ipynb, progress.ipynb, rank.ipynb,
+               quiet_imports.ipynb]

@@ -15,6 +15,7 @@ import cloudpickle
 import torch
 import torch.multiprocessing as mp
 
+from .. import quiet_imports  # noqa: F401  (each rank starts by importing this module)
 from ..errors import FasthugsError
 from ..options import check_counts
 
