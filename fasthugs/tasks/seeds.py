@@ -38,6 +38,7 @@ class RunStoppedError(FasthugsError):
 def _finished_runs(make_learner: Callable[..., Any], dls: Any, out: Path, count: int, **settings: Any) -> Iterator[Any]:
     for seed in range(dls.train.seed, dls.train.seed + count):
         learn, folder = make_learner(reseeded(dls, seed)), out / f"seed-{seed}"
+        learn.say(f"Seed {seed - dls.train.seed + 1} of {count}, in {folder}:")
         if not learn.fit_run(folder, **settings).finished:
             error = RunStoppedError(f"The run in {folder} was {learn.state.stop_reason}; start again to carry on.")
             error.reason = learn.state.stop_reason
