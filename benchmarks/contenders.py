@@ -130,7 +130,10 @@ def run_ours(job: Job, learn, after_step) -> None:
             out,
             steps=job.steps,
             lr=job.lr,
+            # The peer's job. From random weights, these three would otherwise follow the from-scratch recipe.
+            optimizer="adamw",
             schedule="linear",
+            train_mlm_probability=0.15,
             precision=job.precision,
             compile=job.compile,
             restore_best=False,
