@@ -34,14 +34,16 @@ _LEAST_ONEDNN_PRODUCT = (
 
 
 @cache
-def _is_amd() -> bool:
+def _mkl_is_slow() -> bool:
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
     with suppress(OSError):
         return "AuthenticAMD" in Path("/proc/cpuinfo").read_text() and torch.backends.mkldnn.is_available()
     return False
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    return x.numel() * len(weight) >= _LEAST_ONEDNN_PRODUCT and _is_amd() and torch.get_num_threads() > 1
+    return x.numel() * len(weight) >= _LEAST_ONEDNN_PRODUCT and _mkl_is_slow() and torch.get_num_threads() > 1
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
