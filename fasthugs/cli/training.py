@@ -50,8 +50,8 @@ def _data_options(settings: Settings, options: type, own_tokenizer: bool = True)
 
 
 def _train(settings: Settings, make_learner: Any, dls: Any, model: str) -> Any:
-    make = partial(make_learner, model=model, pretrained=not settings["scratch"], **only(settings, Hub))
-    make, run = partial(make, fast=settings["fast"]), only(settings, RunSettings)
+    hub, run = only(settings, Hub), only(settings, RunSettings)
+    make = partial(make_learner, model=model, pretrained=not settings["scratch"], fast=settings["fast"], **hub)
     if settings["members"]:
         return lm.train_ensemble(make, dls, settings["out"], settings["members"], **run)
     learn = make(dls)

@@ -85,8 +85,7 @@ class LabelledDL(ShuffledSortedDL):
     @property
     def cut_share(self) -> float:
         "The share of the documents that are too long for a row."
-        [(store, documents)] = self.plan.parts
-        return float((np.diff(store.offsets)[documents] > self.plan.rows.parts[0].lengths).mean())
+        return self.plan.rows.parts[0].too_long / self.n
 
     def documents(self) -> list[Document]:
         "The text of each row."

@@ -85,7 +85,8 @@ class Beginnings:
 
     def __init__(self, store: Store, documents: np.ndarray, room: int) -> None:
         self.store, self.documents = store, documents
-        self.lengths = np.minimum(_sizes(store, documents), room)
+        sizes = _sizes(store, documents)
+        self.lengths, self.too_long = np.minimum(sizes, room), int((sizes > room).sum())
 
     def take(self, rows: np.ndarray) -> Ragged:
         "The ids of `rows`."

@@ -11,6 +11,7 @@ from typing import Any
 
 import pandas as pd
 
+from ..data.loader import default_length
 from ..data.recipes import check_paths, pop_hub
 from ..errors import FasthugsError, warn
 from ..folders import PathLike
@@ -49,7 +50,7 @@ def compare_models(models: Sequence[PathLike], source: Any, **options: Any) -> p
     if not Labels.in_config(vocabs[0].hub.config(models[0])):
         if others := [vocab.name for vocab in vocabs if vocab.fingerprint != vocabs[0].fingerprint]:
             warn(f"The tokenizers of {models[0]} and {others[0]} differ, so their figures per token do not compare.")
-        limits = [512, options.get("max_tokens"), *(vocab.max_length for vocab in vocabs)]
-        options["max_seq_len"] = options.get("max_seq_len") or min(filter(None, limits))
+        limits = [options.get("max_tokens"), *(vocab.max_length for vocab in vocabs)]
+        options["max_seq_len"] = options.get("max_seq_len") or default_length(*limits)
     index = pd.Index(list(map(str, models)), name="model")
     return pd.DataFrame([evaluate(model, source, **options) for model in models], index)
