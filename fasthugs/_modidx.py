@@ -546,6 +546,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'fasthugs/model/wrapper.py'),
                                         'fasthugs.model.wrapper.WrappedModel.encoder': ( 'model/wrapper.html#wrappedmodel.encoder',
                                                                                          'fasthugs/model/wrapper.py'),
+                                        'fasthugs.model.wrapper.WrappedModel.evaluating': ( 'model/wrapper.html#wrappedmodel.evaluating',
+                                                                                            'fasthugs/model/wrapper.py'),
                                         'fasthugs.model.wrapper.WrappedModel.forward': ( 'model/wrapper.html#wrappedmodel.forward',
                                                                                          'fasthugs/model/wrapper.py'),
                                         'fasthugs.model.wrapper.WrappedModel.segments': ( 'model/wrapper.html#wrappedmodel.segments',

@@ -6,7 +6,14 @@ import torch
 from helpers import TEXTS, tiny_learner
 
 from fasthugs.cli.main import main
-from fasthugs.lm import FasthugsWarning, compare_models, evaluate, pseudo_log_likelihood, pseudo_perplexity
+from fasthugs.lm import (
+    FasthugsWarning,
+    compare_models,
+    evaluate,
+    load_pretrained,
+    pseudo_log_likelihood,
+    pseudo_perplexity,
+)
 
 
 @torch.no_grad()
@@ -53,3 +60,11 @@ def test_the_commands(tok, checkpoint, tmp_path, capsys):
     assert main(["score", checkpoint, "The name of it."]) == 0
     score, tokens = map(float, capsys.readouterr().out.splitlines()[1].split()[:2])
     assert math.exp(-score / tokens) == pytest.approx(first["pseudo_perplexity"], rel=0.01)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_scoring_leaves_the_stock_model_in_its_mode(checkpoint, training):
+    learn = load_pretrained(checkpoint, "cpu")
+    learn.hf_model.train(training)
+    pseudo_log_likelihood(learn, "The name of it.")
+    assert learn.hf_model.training == training

@@ -32,11 +32,9 @@ def mask_probabilities(model: WrappedModel, text: str) -> tuple[Tensor, Tensor]:
     x = torch.from_numpy(vocab.frame.apply(Ragged.of([ids])).ids)
     if model.max_length and len(x) > model.max_length:
         raise FasthugsError(f"The text has {len(x):,} tokens and the model takes {model.max_length:,}; shorten it.")
-    device, was_training = model.hf_model.device, model.hf_model.training
-    try:
-        logits = model.eval()(x[None].to(device), Targets.where(x[None] == vocab.mask_id).to(device))
-    finally:
-        model.train(was_training)
+    device = model.hf_model.device
+    with model.evaluating():
+        logits = model(x[None].to(device), Targets.where(x[None] == vocab.mask_id).to(device))
     return x, logits.float().softmax(-1).cpu()
 
 

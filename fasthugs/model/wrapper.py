@@ -6,8 +6,8 @@
 __all__ = ['WrappedModel', 'MLMModel', 'ClassifierModel']
 
 # %% ../../nbs/model/wrapper.ipynb #ea3f6fb3
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -60,6 +60,16 @@ class WrappedModel(nn.Module):
         "Whether both the tokenizer and the model tell the two texts of a pair apart."
         frame = self.vocab.frame
         return bool(frame.has_segments and frame.pair[1] and getattr(self.hf_model.config, "type_vocab_size", 0) > 1)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        "Without dropout for a while. The mode to go back to is `hf_model`'s, since a new wrapper's is always training."
+        was_training = self.hf_model.training
+        self.eval()
+        try:
+            yield
+        finally:
+            self.train(was_training)
 
     def segments(self, x: Tensor) -> Tensor | None:
         "Segment ids for rows of pairs: 1 after the separator in the middle."

@@ -54,14 +54,14 @@ def _score(learn: Any, documents: list[Document]) -> tuple[np.ndarray, np.ndarra
 def _scored(learn: Any, source: Any, reading: Reading) -> Iterable[tuple[list[Document], np.ndarray, np.ndarray]]:
     if not hasattr(learn, "fill_mask"):
         raise FasthugsError("Scoring needs the learner of a masked language model; get one from load_pretrained.")
-    was_training, pairs = learn.model.training, learn.model.pairs
+    pairs = learn.model.pairs
     learn.place_model()
     try:
-        learn.model.eval()
-        for documents in in_batches(read_source(source, reading)):
-            yield documents, *_score(learn, documents)
+        with learn.model.evaluating():
+            for documents in in_batches(read_source(source, reading)):
+                yield documents, *_score(learn, documents)
     finally:
-        learn.model.train(was_training).pairs = pairs
+        learn.model.pairs = pairs
 
 
 def pseudo_log_likelihood(learn: Any, texts: str | Iterable[Any]) -> pd.DataFrame:
