@@ -1,5 +1,6 @@
 "What earlier releases stored must keep opening. The files in `stored/` are never regenerated."
 
+import json
 import shutil
 from pathlib import Path
 
@@ -10,12 +11,20 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from fasthugs.cli.main import main
+from fasthugs.lm import ClassifierDataLoaders, MLMDataLoaders, load_learner, load_pretrained
 from fasthugs.text.store import TokenStore
+
+STORED = Path(__file__).with_name("stored")
 
 
 @pytest.fixture(autouse=True)
-def format_1(in_scratch_folder):
-    shutil.copytree(Path(__file__).with_name("stored") / "format-1", ".", dirs_exist_ok=True)
+def copies(in_scratch_folder):
+    for name in ("format-1", "release-0.1.0"):
+        shutil.copytree(STORED / name, ".", dirs_exist_ok=True)
+
+
+def expected(name):
+    return json.loads(Path("expected.json").read_text())[name]
 
 
 def test_a_token_store_opens():
@@ -29,3 +38,41 @@ def test_a_run_resumes_from_its_config_and_ends_as_it_would_have():
     torch.testing.assert_close(
         load_file("run/model/model.safetensors"), load_file("expected.safetensors"), atol=1e-4, rtol=0
     )
+
+
+@pytest.mark.parametrize("by", ["command", "config"])
+@pytest.mark.parametrize("kind", ["adapting", "scratch", "classifier"])
+def test_a_stopped_run_of_each_kind_resumes_to_its_recorded_losses(kind, by, capsys):
+    command = expected(kind)["command"].split()
+    assert main([*(command if by == "command" else [command[0], "--config", f"{kind}/config.yml"]), "--out", kind]) == 0
+    assert "from step 4" in capsys.readouterr().out
+    assert [record["loss"] for record in logged(kind)[1:]] == pytest.approx(expected(kind)["losses"], abs=1e-4)
+    assert logged(kind)[-1]["valid_loss"] == pytest.approx(expected(kind)["valid_loss"], abs=1e-4)
+
+
+def exported(name):
+    with pytest.warns(UserWarning, match="pickle"):
+        return load_learner(name)
+
+
+def test_an_exported_masked_model_answers_as_it_did_and_trains_on():
+    learn, was = exported("masked.pkl"), expected("masked.pkl")
+    assert learn.fill_mask("the [MASK] sees a dog")["score"].tolist() == pytest.approx(was["scores"], abs=1e-5)
+    assert list(learn.test("texts.txt")) == pytest.approx(was["test"], abs=1e-4)
+    learn.dls = MLMDataLoaders.from_files("texts.txt", "bert", bs=8, device="cpu")
+    learn.fit(3, 1e-2)
+    assert learn.state.step == 12 and learn.test("texts.txt")[0] < was["test"][0]
+
+
+@pytest.mark.parametrize("name, load", [("classifier.pkl", exported), ("ensemble", load_pretrained)])
+def test_a_stored_classifier_answers_as_it_did(name, load):
+    learn, was = load(name), expected(name)
+    scores = learn.predict(["the cat sees a dog", "the hen likes a hen"])["p_cat"]
+    assert scores.tolist() == pytest.approx(was["scores"], abs=1e-5)
+    assert list(learn.test("labelled.csv")) == pytest.approx(was["test"], abs=1e-4)
+
+
+def test_an_exported_classifier_takes_a_whole_run():
+    learn = exported("classifier.pkl")
+    learn.dls = ClassifierDataLoaders.from_files("labelled.csv", "bert", bs=8, device="cpu")
+    assert learn.fit_run("more", steps=2).finished and load_pretrained("more/model").model.labels == learn.model.labels
