@@ -7,6 +7,7 @@ __all__ = ['demo', 'evaluate', 'fill', 'score', 'predict', 'inspect', 'prepare',
 
 # %% ../../nbs/cli/commands.ipynb #620897be
 import json
+import warnings
 from dataclasses import asdict
 from typing import Any
 
@@ -18,16 +19,19 @@ from .settings import Settings, changed, only
 from ..data.corpus import stores_of
 from ..data.options import BatchOptions, DataOptions
 from ..data.recipes import check_paths
-from ..errors import FasthugsError
+from ..errors import FasthugsError, FasthugsWarning
 from ..folders import check_ours
 from ..hub import Hub
 from ..tasks.demo import demo as run_demo
 from ..tasks.seeds import RunStoppedError
 from ..text.cache import cache_folder
+from ..text.documents import texts_of
+from ..text.files import expand
 from ..text.new_tokenizer import save_tokenizer
-from ..text.options import LabelOptions
+from ..text.options import LabelOptions, ReadOptions
 from ..text.report import report_on
 from ..text.sources import Paths
+from ..text.store import is_store
 from ..text.vocab import Vocab
 from ..text.writing import check_table_path, write_table
 
@@ -82,10 +86,12 @@ def predict(settings: Settings) -> None:
 
 
 def inspect(settings: Settings) -> None:
-    vocab = _vocab(settings["model"], settings)
-    report = report_on(
-        stores_of(Paths(settings["data"]), lm.MLMTokenizer(vocab), DataOptions(**only(settings, DataOptions))), vocab
-    )
+    vocab, options = _vocab(settings["model"], settings), DataOptions(**only(settings, DataOptions))
+    stores = stores_of(Paths(settings["data"]), lm.MLMTokenizer(vocab), options)
+    files = [match for path in settings["data"] for match in expand(path) if not is_store(match)]
+    documents = lm.read_documents(Paths(files), **only(settings, ReadOptions)) if files else ()
+    with warnings.catch_warnings(action="ignore", category=FasthugsWarning):  # the first reading has given them
+        report = report_on(stores, vocab, (text for document in documents for text in texts_of(document)))
     print(
         json.dumps(asdict(report) | {"advice": report.advice})
         if settings["json"]

@@ -49,7 +49,7 @@ class Stages:
 
 
 def _each(rows: Ragged, tfms: Pipeline) -> Ragged:
-    items = [torch.from_numpy(row) for row in rows]
+    items = [torch.from_numpy(row.astype(np.int64, copy=False)) for row in rows]
     return as_ragged(
         [tfms(row if split == NO_PAIR else PairIds(row[:split], row[split:])) for row, split in zip(items, rows.splits)]
     )

@@ -53,7 +53,7 @@ class MLMTokenizer(Transform):
             ) from error
         if is_batch:
             return rows
-        ids, split = torch.from_numpy(rows.ids), rows.splits[0]
+        ids, split = torch.from_numpy(rows.ids.astype(np.int64, copy=False)), rows.splits[0]
         return ids if split == NO_PAIR else PairIds(ids[:split], ids[split:])
 
     def decodes(self, ids: Any) -> Any:

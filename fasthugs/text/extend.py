@@ -18,6 +18,7 @@ from transformers import PreTrainedTokenizerFast
 from ..errors import FasthugsError, warn
 from ..options import check_counts
 from .literal import definition
+from .long_texts import cut_at_spaces
 from .new_tokenizer import read_texts
 from .sources import paths_in
 from .vocab import Vocab
@@ -33,10 +34,23 @@ def _pieces(backend: Tokenizer, form: str) -> list[int]:
     return [token.id for token in backend.model.tokenize(form)]
 
 
+_MOST_WORDS_HELD = 1_000_000
+
+
+def _word_counts(texts: Iterable[str]) -> Counter[str]:
+    "How often each word occurs. Whenever too many are held, those seen only once are forgotten."
+    words, room = Counter[str](), _MOST_WORDS_HELD
+    for part in (part for text in texts for part in cut_at_spaces(text, 1 << 16)):
+        words.update(word for word in find_words(part) if len(word) <= 40 and not word.isdigit())
+        if len(words) > room:
+            words = Counter({word: seen for word, seen in words.items() if seen > 1})
+            room = max(room, 2 * len(words))
+    return words
+
+
 def _worst_split(backend: Tokenizer, texts: Iterable[str], count: int, min_count: int) -> list[str]:
-    words = Counter(word for text in texts for word in find_words(text) if len(word) <= 40 and not word.isdigit())
     forms: Counter[str] = Counter()
-    for word, seen in words.items():
+    for word, seen in _word_counts(texts).items():
         if len(found := _forms(backend, f" {word}")) == 1:
             forms[found[0]] += seen
     saved = {form: seen * (len(_pieces(backend, form)) - 1) for form, seen in forms.items() if seen >= min_count}
@@ -61,17 +75,35 @@ def _with_forms(backend: Tokenizer, forms: dict[str, list[int]]) -> Tokenizer:
     later = sorted(
         (token["id"], token["content"]) for token in spec["added_tokens"] if token["id"] >= len(model["vocab"])
     )
-    if model["type"] == "BPE":
+    kind = "added" if model.get("end_of_word_suffix") else model["type"]
+    if kind == "BPE":
         model["vocab"] |= {piece: index for index, piece in later}
         model["vocab"] |= {form: index for index, form in enumerate(forms, max(model["vocab"].values()) + 1)}
         model["ignore_merges"] = True
-    elif model["type"] == "Unigram":
+    elif kind == "Unigram":
         model["vocab"] += [[piece, 0.0] for _, piece in later]
         model["vocab"] += [[form, sum(model["vocab"][i][1] for i in pieces) + 1e-4] for form, pieces in forms.items()]
     extended = Tokenizer.from_str(json.dumps(spec))
-    if model["type"] not in ("BPE", "Unigram"):
+    if kind not in ("BPE", "Unigram"):
         extended.add_tokens([AddedToken(form, single_word=True, normalized=True) for form in forms])
     return extended
+
+
+_KEPT_SETTINGS = (
+    "model_max_length",
+    "model_input_names",
+    "padding_side",
+    "truncation_side",
+    "split_special_tokens",
+    "clean_up_tokenization_spaces",
+)
+
+
+def _special_tokens(tok: PreTrainedTokenizerFast) -> dict[str, object]:
+    "The keywords that give another tokenizer the special tokens of `tok`, each with its rules for spaces and case."
+    added = {token.content: token for token in tok.added_tokens_decoder.values()}
+    named = {role: added.get(token, token) for role, token in tok.special_tokens_map.items()}
+    return named | {"extra_special_tokens": [added.get(str(token), token) for token in tok.extra_special_tokens]}
 
 
 EXTENSION_KEY = "fasthugs_extension"  # in tokenizer_config.json: the base checkpoint, and each new id's old pieces
@@ -99,8 +131,8 @@ def extend_tokenizer(
     )
     is_list = is_list and (
         isinstance(given, set)
-        or 2 * sum(len(word.split()) > 1 for word in given) <= len(given)
-        and not any(len(word) > 60 for word in given)
+        or not any(len(word) > 60 for word in given)
+        and 2 * sum(len(word.split()) > 1 for word in given) <= len(given)
     )
     if is_list and not any(re.search(r"[./]", str(word)) for word in paths_in(given) or ()):
         found = _listed_forms(
@@ -119,9 +151,6 @@ def extend_tokenizer(
     pieces = record["pieces"] | {str(extended.token_to_id(form)): old for form, old in forms.items()}
     base = vocab.name if vocab.has_model else record.get("base", "")
     # The generic class keeps the definition as it is; a model's own class would rebuild it on loading.
-    kept = {
-        "model_max_length": vocab.tok.model_max_length,
-        "model_input_names": vocab.tok.model_input_names,
-        EXTENSION_KEY: {"base": base, "pieces": pieces},
-    }
-    return PreTrainedTokenizerFast(tokenizer_object=extended, name_or_path=base, **vocab.tok.special_tokens_map, **kept)
+    kept = {name: getattr(vocab.tok, name) for name in _KEPT_SETTINGS} | _special_tokens(vocab.tok)
+    kept[EXTENSION_KEY] = {"base": base, "pieces": pieces}
+    return PreTrainedTokenizerFast(tokenizer_object=extended, name_or_path=base, **kept)

@@ -21,6 +21,7 @@ from ..folders import PathLike, check_ours, claim, updated_folder, write_json, w
 from ..hub import Hub
 from ..options import check_choice, check_counts
 from .documents import texts_of
+from .long_texts import training_parts
 from .sources import read_documents
 from .vocab import digest
 
@@ -32,6 +33,7 @@ _SPECIALS = {
     "sep_token": "[SEP]",
     "mask_token": "[MASK]",
 }
+_LARGEST_VOCABULARY = 10_000_000  # a trainer reserves room for every entry, and aborts the process if there is none
 
 
 def _untrained(kind: str, lowercase: bool, **training: Any) -> tuple[Tokenizer, Any]:
@@ -74,7 +76,7 @@ def _trained(texts: Iterator[str], vocab_size: int, kind: str, lowercase: bool) 
     specials = [AddedToken(token, lstrip=token == "[MASK]", special=True) for token in _SPECIALS.values()]
     backend, trainer = _untrained(kind, lowercase, vocab_size=vocab_size, special_tokens=specials, show_progress=False)
     try:
-        backend.train_from_iterator(texts, trainer)
+        backend.train_from_iterator(training_parts(texts), trainer)
     except Exception as error:
         if "not large enough" not in str(error):
             raise
@@ -130,6 +132,8 @@ def train_tokenizer(
     "Train a Hugging Face tokenizer on `source`. Training twice need not give the same ids, hence `keep_in`."
     check_choice("kind", kind, ("bpe", "wordpiece", "unigram"))
     check_counts(len(_SPECIALS) + (256 if kind == "bpe" else 1), vocab_size=vocab_size)
+    if vocab_size > _LARGEST_VOCABULARY:
+        raise FasthugsError(f"vocab_size is {vocab_size:,}; give at most {_LARGEST_VOCABULARY:,}, such as 32768.")
     texts = read_texts(source, **options)
     if keep_in is None:
         return _trained(texts, vocab_size, kind, lowercase)

@@ -6,17 +6,48 @@
 __all__ = ['CorpusReport', 'report_on']
 
 # %% ../../nbs/text/report.ipynb #705c2c03
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 
+from .long_texts import cut_at_spaces
 from .store import TokenStore
 from .vocab import Vocab
 from .words import WordFinder
 
-# %% ../../nbs/text/report.ipynb #c01cb760
+# %% ../../nbs/text/report.ipynb #0025f4d1
+_CHARACTERS_CHECKED = 20_000_000
+
+
+def _dropped_characters(texts: Iterable[str], vocab: Vocab) -> tuple[Counter[str], int]:
+    "How often each visible character is lost at the start of `texts`, and among how many characters."
+
+    def kept(text: str) -> str:
+        return vocab.tok.decode(vocab.encode([text]).ids.tolist())
+
+    @cache
+    def is_lost_alone(char: str) -> bool:
+        is_visible = char.isprintable() and char not in " \ufffd\ufe0f"
+        # Twice, as a vocabulary may have it only at the end of a word. U+FFFD is what is left of some of its bytes.
+        return is_visible and len("".join(kept(2 * char).replace("\ufffd", "").split())) < 2
+
+    dropped, checked = Counter[str](), 0
+    for part in (unicodedata.normalize("NFC", part) for text in texts for part in cut_at_spaces(text, 1 << 16)):
+        if suspects := list(filter(is_lost_alone, sorted(set(part)))):
+            before, after = Counter(part), Counter(kept(part))
+            dropped += Counter({char: before[char] - after[char] for char in suspects if before[char] > after[char]})
+        if (checked := checked + len(part)) >= _CHARACTERS_CHECKED:
+            break
+    return dropped, checked
+
+# %% ../../nbs/text/report.ipynb #d3b9d4e9
 _POOR_UNKNOWN_RATE = 0.01
+_POOR_DROPPED_RATE = 0.001
 _POOR_PIECES_PER_WORD = 1.8
 
 
@@ -32,13 +63,18 @@ class CorpusReport:
     unknown_rate: float
     pieces_per_word: float
     histogram: dict[str, int]  # documents by their length in tokens
+    dropped_rate: float | None = None  # the share of characters that leave no token; None without the text
+    dropped_characters: str = ""  # the commonest of them
+    by_character: bool = False  # whether the vocabulary is one of single characters, and so meant to cut words up
 
     @property
     def advice(self) -> str | None:
         "What to do, if the tokenizer suits the text badly."
-        if self.unknown_rate > _POOR_UNKNOWN_RATE:
+        if self.dropped_rate and self.dropped_rate > _POOR_DROPPED_RATE:
+            fault = f"it drops {self.dropped_rate:.1%} of the characters, such as {' '.join(self.dropped_characters)}"
+        elif self.unknown_rate > _POOR_UNKNOWN_RATE:
             fault = f"{self.unknown_rate:.1%} of the tokens are unknown to it"
-        elif self.pieces_per_word > _POOR_PIECES_PER_WORD:
+        elif self.pieces_per_word > _POOR_PIECES_PER_WORD and not self.by_character:
             fault = f"it cuts a word into {self.pieces_per_word:.1f} pieces"
         else:
             return None
@@ -54,6 +90,8 @@ class CorpusReport:
             "duplicate rows": self.duplicates,
         }
         lines = [f"{name:<16}{count:>14,}" for name, count in counts.items()]
+        if self.dropped_rate is not None:
+            lines.append(f"{'dropped text':<16}{self.dropped_rate:>14.2%}")
         lines += [
             f"{'unknown tokens':<16}{self.unknown_rate:>14.2%}",
             f"{'pieces per word':<16}{self.pieces_per_word:>14.2f}",
@@ -67,8 +105,13 @@ class CorpusReport:
         return "\n".join([*lines, "", self.advice] if self.advice else lines)
 
 
-def report_on(stores: list[TokenStore], tok: Any) -> CorpusReport:
-    "Count through `stores`, a million tokens at a time."
+def _is_by_character(vocab: Vocab) -> bool:
+    own = vocab.pieces.keys() - vocab.tok.get_added_vocab().keys()
+    return all(len(piece.removeprefix("##")) == 1 or vocab.is_special[vocab.pieces[piece]] for piece in own)
+
+
+def report_on(stores: list[TokenStore], tok: Any, texts: Iterable[str] = ()) -> CorpusReport:
+    "Count through `stores`, a million tokens at a time, and look in their `texts` for characters that were dropped."
     vocab = Vocab.of(tok)
     word_starts, words, unknown = WordFinder(vocab), 0, 0
     for store in stores:
@@ -86,6 +129,7 @@ def report_on(stores: list[TokenStore], tok: Any) -> CorpusReport:
         sum(store.manifest[name] for store in stores) for name in ("documents", "tokens", "empty", "broken")
     )
     hashes = np.sort(np.concatenate([store.hashes for store in stores]))
+    dropped, characters = _dropped_characters(texts, vocab)
     return CorpusReport(
         documents,
         tokens,
@@ -95,4 +139,7 @@ def report_on(stores: list[TokenStore], tok: Any) -> CorpusReport:
         unknown / tokens,
         tokens / words,
         histogram,
+        dropped.total() / characters if characters else None,
+        "".join(char for char, _ in dropped.most_common(10)),
+        _is_by_character(vocab),
     )

@@ -9,7 +9,7 @@ __all__ = ['digest', 'Vocab']
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +20,8 @@ from ..errors import FasthugsError
 from ..hub import Hub, members_of, usable_length
 from .documents import Document, Pair, texts_of
 from .framing import Frame
-from .literal import LiteralTokenizer, definition
+from .literal import AnyLiteralTokenizer, LiteralPythonTokenizer, LiteralTokenizer, definition
+from .long_texts import encode_in_parts
 from .ragged import NO_PAIR, Ragged
 
 # %% ../../nbs/text/vocab.ipynb #d6c93d76
@@ -31,6 +32,7 @@ def digest(content: Any) -> str:
 
 # Part of the stored formats: tokenizers are told apart by what they make of it.
 _PROBE = "The Naïve café's 12 dogs ran,  didn't they? Привет 你好 नमस्ते"
+_ENCODING_RULES = 2  # goes up whenever a document gets other ids than before, so that the cache forgets the old ones
 
 
 class Vocab:
@@ -52,11 +54,20 @@ class Vocab:
                 )
         self.mask_id: int = self.tok.mask_token_id
         self.pad_id: int = self.tok.pad_token_id
+        self._check_padding({self.mask_id, self.tok.unk_token_id})
         self.frame = Frame.of(self.tok)
+        self._check_padding(self._frame_ids)
         self.max_length = self._max_length()  # the most tokens that the tokenizer's own model takes, if known
         if not len(self.ordinary_ids):  # transformers makes up an empty tokenizer for a folder without one
             raise FasthugsError(
                 f"{self.name or 'The tokenizer'} has no vocabulary; give a checkpoint or folder with tokenizer files."
+            )
+
+    def _check_padding(self, seen_by_the_model: Collection[int]) -> None:
+        if self.pad_id in seen_by_the_model:  # padding is found by its id, and never attended to
+            raise FasthugsError(
+                f"The tokenizer {self.name or type(self.tok).__name__} pads with {self.tok.pad_token}, which also "
+                "stands inside rows, where it would be taken for padding; set its pad_token to an unused token."
             )
 
     @classmethod
@@ -87,6 +98,15 @@ class Vocab:
         return special
 
     @cached_property
+    def _frame_ids(self) -> set[int]:
+        return {index for part in self.frame.single + self.frame.pair for index in part}
+
+    @cached_property
+    def _reserved_ids(self) -> set[int]:
+        "The ids that give a row its structure, and so never come from a text. Markers such as [E1] are not among them."
+        return self._frame_ids | {self.pad_id, self.mask_id}
+
+    @cached_property
     def ordinary_ids(self) -> np.ndarray:
         "The ids that are not special."
         return np.flatnonzero(~self.is_special)
@@ -110,62 +130,72 @@ class Vocab:
     @cached_property
     def fingerprint(self) -> str:
         "What ids mean: stays the same when the tokenizer is saved, moved or loaded by newer libraries."
-        return digest([self.pieces, self.encode([_PROBE]).ids.tolist()])
+        return digest([self.pieces, self._probe_ids()])
+
+    def _probe_ids(self) -> list[int]:
+        "Part of the stored formats, and so by rules of its own: here markers too are text."
+        unknown = self.tok.unk_token_id
+        if not self.tok.is_fast:
+            ids = self.tok.encode(_PROBE, add_special_tokens=False, split_special_tokens=True, verbose=False)
+            return [unknown if self.is_special[index] else index for index in ids]
+        specials = set(np.flatnonzero(self.is_special).tolist())
+        if specials <= self._reserved_ids | {unknown}:  # spares a second copy of the tokenizer
+            return self._literal([_PROBE]).ids.tolist()
+        return LiteralTokenizer(self.tok.backend_tokenizer, self._spellings(specials))([_PROBE]).ids.tolist()
 
     @cached_property
     def definition_hash(self) -> str:
         "Changes with anything at all that could change the ids of a text."
+        tok = self.tok
         spec = (
-            definition(self.tok.backend_tokenizer)
-            if self.tok.is_fast
-            else [type(self.tok).__name__, repr(self.tok.init_kwargs)]
+            definition(tok.backend_tokenizer)
+            if tok.is_fast
+            else [type(tok).__name__, repr([tok.init_kwargs, tok.added_tokens_decoder, getattr(tok, "bpe_ranks", 0)])]
         )
-        return digest([spec, self.fingerprint, np.flatnonzero(self.is_special).tolist()])
+        specials = [np.flatnonzero(self.is_special).tolist(), sorted(self._reserved_ids), tok.split_special_tokens]
+        return digest([_ENCODING_RULES, spec, self.fingerprint, specials, self.frame.single, self.frame.pair])
+
+    def _spellings(self, ids: Collection[int]) -> set[str]:
+        return {piece for piece, index in self.pieces.items() if index in ids}
 
     @cached_property
-    def _literal(self) -> LiteralTokenizer:
-        specials = {piece for piece, index in self.pieces.items() if self.is_special[index]}
-        return LiteralTokenizer(self.tok.backend_tokenizer, specials)
-
-    def _encode_texts(self, texts: list[str]) -> Ragged:
-        if self.tok.is_fast:
-            return self._literal(texts)
-        rows = Ragged.of(
-            [
-                self.tok.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
-                for text in texts
-            ]
-        )
-        rows.ids[self.is_special[rows.ids]] = self.tok.unk_token_id
-        return rows
+    def _literal(self) -> AnyLiteralTokenizer:
+        reserved = self._spellings(self._reserved_ids)
+        if not self.tok.is_fast:
+            return LiteralPythonTokenizer(self.tok, reserved)
+        literal = LiteralTokenizer(self.tok.backend_tokenizer, reserved)
+        literal.backend.encode_special_tokens = self.tok.split_special_tokens
+        return literal
 
     def _checked(self, ids: list[int]) -> np.ndarray:
         "Ready-made ids without their padding and frame."
-        while ids and ids[-1] == self.pad_id:
-            ids = ids[:-1]
-        ids = self.frame.strip(ids)
         if outside := [index for index in ids if not 0 <= index < self.size]:
             raise FasthugsError(
                 f"The data hold the token id {outside[0]}, but the tokenizer's ids run from 0 to {self.size - 1}; "
                 "give the tokenizer that made them."
             )
-        row = np.array(ids, np.int64)
-        if stray := set(row[self.is_special[row]].tolist()) - {self.tok.unk_token_id, self.tok.sep_token_id}:
+        real = np.flatnonzero(np.not_equal(ids, self.pad_id))
+        ids = self.frame.strip(ids[real[0] : real[-1] + 1] if len(real) else [])
+        allowed = {*self.frame.pair[1], self.tok.sep_token_id, self.tok.unk_token_id}
+        if stray := (self._reserved_ids - allowed).intersection(ids):
             token = self.tok.convert_ids_to_tokens(min(stray))
             raise FasthugsError(
                 f"The data hold the special token id {min(stray)} ({token}) inside a document; "
                 "give unmasked ids, and the tokenizer that made them."
             )
-        return row
+        return np.array(ids, np.int64)
 
     def encode(self, documents: Sequence[Document]) -> Ragged:
-        "The ids of `documents`, without special tokens, tokenized on all cores."
-        encoded = self._encode_texts([text for document in documents for text in texts_of(document)])
+        "The ids of `documents`, without their frames, tokenized on all cores."
+        texts = [text for document in documents for text in texts_of(document)]
+        encoded = encode_in_parts(texts, self._literal, self.size, self.tok.unk_token_id)
         if all(isinstance(document, str) for document in documents):
             return encoded
-        texts, rows, splits = iter(encoded), [], []
+        if all(isinstance(document, Pair) for document in documents):
+            return Ragged(encoded.ids, encoded.lengths[::2] + encoded.lengths[1::2], encoded.lengths[::2].copy())
+        parts, rows, splits = iter(encoded), [], []
         for document in documents:
-            row = self._checked(document) if isinstance(document, list) else next(texts)
+            row = self._checked(document) if isinstance(document, list) else next(parts)
             splits.append(len(row) if isinstance(document, Pair) else NO_PAIR)
-            rows.append(np.concatenate([row, next(texts)]) if isinstance(document, Pair) else row)
+            rows.append(np.concatenate([row, next(parts)]) if isinstance(document, Pair) else row)
         return Ragged.of(rows, splits)

@@ -9,7 +9,7 @@ __all__ = ['MAX_WORD_TOKENS', 'find_words', 'WordFinder']
 import codecs
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 
 import numpy as np
@@ -51,45 +51,69 @@ def _from_bytes(content: bytes) -> str:
     return text if rest == content else "\u200d" + text
 
 
-def _spellings(vocab: Vocab) -> tuple[dict[int, str], bool]:
-    "Each id's text, with a leading space where it opens a word; and whether punctuation is split off words."
-    backend = vocab.tok.backend_tokenizer if vocab.tok.is_fast else None
-    if backend and "ByteLevel" in repr(backend.pre_tokenizer):
+def _mark(vocab: Vocab) -> str:
+    "The sign by which a vocabulary shows the edges of words; empty if it has none."
+    model = vocab.tok.backend_tokenizer.model if vocab.tok.is_fast else None
+    if getattr(model, "end_of_word_suffix", None):
+        return "</w>"
+    if _is_byte_level(vocab):
+        return "Ġ" if any(piece.startswith("Ġ") for piece in vocab.pieces) else ""
+    if getattr(model, "continuing_subword_prefix", None) not in (None, "", "##"):
+        return "##"
+    counts = {"": 0} | {mark: sum(piece.startswith(mark) for piece in vocab.pieces) for mark in ("##", " ", "▁")}
+    counts |= {mark: sum(piece.endswith(mark) for piece in vocab.pieces.keys() - {mark}) for mark in ("@@", "</w>")}
+    return max(counts, key=counts.__getitem__)
+
+
+def _is_byte_level(vocab: Vocab) -> bool:
+    if vocab.tok.is_fast:
+        return "ByteLevel" in repr(vocab.tok.backend_tokenizer.pre_tokenizer)
+    return hasattr(vocab.tok, "byte_encoder")
+
+
+def _spelling(vocab: Vocab, mark: str) -> Callable[[str], str]:
+    "What gives a piece's text, with a space before it if it opens a word, or after it if it closes one."
+    model = vocab.tok.backend_tokenizer.model if vocab.tok.is_fast else None
+    if mark == "Ġ":
         byte_of = {char: byte for byte, char in bytes_to_unicode().items()}
-        return {
-            index: _from_bytes(bytes(map(byte_of.__getitem__, piece))) if set(piece) <= byte_of.keys() else piece
-            for piece, index in vocab.pieces.items()
-        }, True
-    if sum(piece.startswith("▁") for piece in vocab.pieces) > sum(piece.startswith("##") for piece in vocab.pieces):
+        return lambda piece: (
+            _from_bytes(bytes(map(byte_of.__getitem__, piece))) if set(piece) <= byte_of.keys() else piece
+        )
+    if mark == " " and vocab.tok.tokenize("é") == ["\xc3", "\xa9"]:  # a token for each byte
+        return lambda piece: _from_bytes(piece.encode("latin-1")) if len(piece) == 1 and piece <= "\xff" else piece
+    if mark in (" ", "▁"):
         fallback = {f"<0x{byte:02X}>": _from_bytes(bytes([byte])) for byte in range(256)}
-        return {index: fallback.get(piece) or piece.replace("▁", " ") for piece, index in vocab.pieces.items()}, False
-    return {
-        index: piece[2:] if piece.startswith("##") and piece != "##" else f" {piece}"
-        for piece, index in vocab.pieces.items()
-    }, False
+        return lambda piece: fallback.get(piece) or piece.replace(mark, " ")
+    if mark == "@@":
+        return lambda piece: piece[:-2] if piece.endswith("@@") and piece != "@@" else f"{piece} "
+    if mark == "</w>":
+        suffix, added = getattr(model, "end_of_word_suffix", None) or mark, vocab.tok.get_added_vocab()
+        return lambda piece: (
+            (piece.removesuffix(suffix) or "\u200d") + " " if piece.endswith(suffix) or piece in added else piece
+        )
+    prefix = getattr(model, "continuing_subword_prefix", None) or "##"
+    return lambda piece: piece.removeprefix(prefix) if piece.startswith(prefix) and piece != prefix else f" {piece}"
 
 
 class WordFinder:
     "Finds the first token of each word in a batch of ids."
 
     def __init__(self, vocab: Vocab) -> None:
-        spellings, signs_split = _spellings(vocab)
+        mark = _mark(vocab)
+        spelling, signs_split = _spelling(vocab, mark), mark in ("Ġ", " ")
         self.opens = vocab.is_special.copy()
         self.is_space = np.zeros(vocab.size, bool)
         self.first, self.last = np.full((2, vocab.size), _ALONE, np.int8)
-        for index, text in spellings.items():
-            if text and not vocab.is_special[index]:
+        for piece, index in vocab.pieces.items():
+            if not vocab.is_special[index] and (text := spelling(piece)):
                 kinds = [_LETTER if char == "'" else _kind(char) for char in text]
                 kinds = [_LETTER if kind == _SIGN and not signs_split else kind for kind in kinds]
                 self.opens[index], self.is_space[index] = text[0] == " ", text == " "
                 self.first[index] = kinds[0]
                 self.last[index] = next((kind for kind in reversed(kinds) if kind != _JOINS), _JOINS)
         if (unknown := vocab.tok.unk_token_id) is not None:  # it may be one character inside a word
-            self.opens[unknown], self.first[unknown], self.last[unknown] = (
-                "WordPiece" in repr(getattr(vocab.tok, "decoder", "")),
-                _LETTER,
-                _LETTER,
-            )
+            self.opens[unknown], self.first[unknown] = mark in ("##", ""), _LETTER
+            self.last[unknown] = _ALONE if mark in ("@@", "</w>") else _LETTER
 
     def __call__(self, ids: np.ndarray) -> np.ndarray:
         columns = np.arange(ids.shape[1])
