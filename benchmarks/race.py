@@ -6,18 +6,14 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import numpy as np
-import torch
-from contenders import Job, peer_rows, peer_trainer
-from transformers import BertConfig, DataCollatorForLanguageModeling, TrainerCallback
+from transformers import BertConfig
 
-from fasthugs.lm import Callback, MLMDataLoaders, mlm_learner, read_documents, train_tokenizer
-from fasthugs.train.schedule import lr_factor
+from fasthugs.lm import Callback, MLMDataLoaders, mlm_learner, train_tokenizer
 
-LENGTH, VOCAB_SIZE, PEER_TOKENS, OUR_TOKENS = 128, 8192, 768, 2048
+LENGTH, VOCAB_SIZE, OUR_TOKENS = 128, 8192, 2048
 
 
-def peer_config() -> BertConfig:
+def bert_config() -> BertConfig:
     sizes = {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 512}
     return BertConfig(**sizes, max_position_embeddings=LENGTH)
 
@@ -62,42 +58,6 @@ class Track:
         if not path.exists():
             path.write_text(json.dumps(run(*args, **kwargs)))
         return json.loads(path.read_text())
-
-    def unigram_loss(self) -> float:
-        "The validation loss of the training set's token frequencies."
-        dls = self.loaders()
-        train, valid = (torch.cat([torch.where(y == -100, x, y).flatten() for x, y in dl]) for dl in dls.loaders)
-        counts = np.bincount(train, minlength=dls.train.vocab.size) * ~dls.train.vocab.is_special + 1
-        targets = torch.cat([y[y != -100] for _, y in dls.valid])
-        return float(-np.log(counts / counts.sum())[targets].mean())
-
-    def peer(self, seconds: float, lr: float, points: int = 1) -> dict:
-        "Trainer with BERT 4 x 128, 15% masking and AdamW; its linear schedule is laid over the time."
-        dls = self.loaders()
-        judge, tok = mlm_learner(dls, peer_config()), dls.train.vocab.tok
-        torch.manual_seed(0)
-        model = type(judge.hf_model)(judge.hf_model.config)  # as transformers starts it
-        texts, [(_, training)] = list(read_documents(self.corpus)), dls.train_ds.parts
-        rows, bs = peer_rows([texts[index] for index in training], tok, "line-by-line", PEER_TOKENS, LENGTH)
-        snapshots = Snapshots(model, seconds, points)
-
-        class Clock(TrainerCallback):
-            def on_train_begin(self, *args, **kwargs):
-                snapshots.began = time.perf_counter()
-
-            def on_step_end(self, args, state, control, **kwargs):
-                control.should_training_stop = snapshots.elapsed >= seconds
-                snapshots.take(last=control.should_training_stop)
-
-        with TemporaryDirectory() as out:
-            job, collate = Job("", "", PEER_TOKENS, steps=10**9, lr=lr), DataCollatorForLanguageModeling(tok)
-            trainer = peer_trainer(job, model, rows, bs, collate, Clock(), out, "group_by_length")
-            trainer.create_optimizer()
-            trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
-                trainer.optimizer, lambda _: lr_factor("linear", min(snapshots.elapsed / seconds, 1), warmup=0.06)
-            )
-            trainer.train()
-        return {"curve": snapshots.curve(judge), "steps": trainer.state.global_step, "params": model.num_parameters()}
 
     def ours(
         self, seconds: float, points: int = 1, model="tiny", change=None, data=None, steps=None, **settings

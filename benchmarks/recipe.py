@@ -1,16 +1,13 @@
-"How soon the from-scratch recipe reaches the loss of Trainer's usual one, and what each ingredient brings."
+"What each ingredient of the from-scratch recipe brings."
 
 import argparse
 from functools import partial
 
 from common import machine
 from ingredients import BatchRamp, FallingMaskRate, ShortRowsFirst
-from matplotlib.figure import Figure
-from race import OUR_TOKENS, Track, peer_config
+from race import OUR_TOKENS, Track, bert_config
 
 from fasthugs.model.presets import PRESETS, look_at_neighbours, scale_to_width
-
-PEER_RATES = (5e-4, 1e-3, 2e-3)
 
 
 def tiny_with(*starts, **changes) -> dict:
@@ -39,36 +36,9 @@ ABLATION = {
     "dropout 0.1": tiny_with(scale_to_width, look_at_neighbours, **DROPOUTS),
     "batch ramp": adding(BatchRamp(most=3)) | {"data": {"max_tokens": OUR_TOKENS // 2}},
     "short rows first": adding(ShortRowsFirst(length=32, share=0.5)),
-    "the peer's BERT": {"model": peer_config()},
-    "the peer's BERT, no bias": {"model": peer_config()} | NO_BIAS,
+    "a BERT": {"model": bert_config()},
+    "a BERT, no bias": {"model": bert_config()} | NO_BIAS,
 }
-
-
-def plot(peer: list, ours: list, unigram: float, path: str) -> None:
-    figure = Figure(figsize=(7, 3.6), layout="constrained")
-    axes = figure.subplots()
-    axes.plot(*zip(*peer), marker=".", label="Trainer, BERT 4 x 128")
-    axes.plot(*zip(*ours), marker=".", label="fasthugs, tiny")
-    axes.axhline(unigram, color="grey", linestyle=":", label="token frequencies alone")
-    axes.set(xlabel="seconds of training", ylabel="validation loss", xscale="log")
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.legend()
-    figure.savefig(path)
-
-
-def race(track: Track, seconds: int, peer_seconds: int, trial_seconds: int) -> None:
-    trials = {lr: track.kept(f"peer-{trial_seconds}s-{lr}", track.peer, trial_seconds, lr) for lr in PEER_RATES}
-    lr = min(trials, key=lambda lr: trials[lr]["curve"][-1][1])
-    peer = track.kept(f"peer-{peer_seconds}s", track.peer, peer_seconds, lr, points=20)
-    ours, unigram = track.kept(f"ours-{seconds}s", track.ours, seconds, points=24), track.unigram_loss()
-    print(f"token frequencies alone: {unigram:.3f}")
-    for name, run in ((f"Trainer (lr {lr})", peer), ("fasthugs", ours)):
-        took, loss = run["curve"][-1]
-        print(f"{name}: {loss:.3f} after {took:.0f} s and {run['steps']:,} steps, {run['params']:,} parameters")
-    peer_took, goal = peer["curve"][-1]
-    reached = next((took for took, loss in ours["curve"] if loss <= goal), None)
-    print(f"fasthugs is there by {reached} s, {peer_took / reached:.0f} times sooner" if reached else "not reached")
-    plot(peer["curve"], ours["curve"], unigram, f"{track.out}/time-to-loss.png")
 
 
 def ablate(track: Track, seconds: int, steps: int | None, only: list[str]) -> None:
@@ -82,19 +52,13 @@ def ablate(track: Track, seconds: int, steps: int | None, only: list[str]) -> No
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=["race", "ablate"])
     parser.add_argument("--corpus", nargs="+", required=True)
     parser.add_argument("--out", required=True, help="keeps the tokenizer and each finished run")
     parser.add_argument("--seconds", type=int, default=120, help="for each of our runs")
-    parser.add_argument("--peer-seconds", type=int, default=1200)
-    parser.add_argument("--trial-seconds", type=int, default=60, help="for each of the peer's learning rates")
     parser.add_argument(
         "--steps", type=int, help="size the ablation's runs by steps, which takes out the clock's noise"
     )
     parser.add_argument("--only", nargs="+", choices=ABLATION, default=list(ABLATION), help="rows of the ablation")
     args = parser.parse_args()
     print(machine())
-    if args.job == "race":
-        race(Track(args.corpus, args.out), args.seconds, args.peer_seconds, args.trial_seconds)
-    else:
-        ablate(Track(args.corpus, args.out), args.seconds, args.steps, args.only)
+    ablate(Track(args.corpus, args.out), args.seconds, args.steps, args.only)
