@@ -4,6 +4,7 @@ python benchmarks/corpus.py --corpus wikipedia.jsonl
 """
 
 import argparse
+import hashlib
 import itertools
 import json
 import time
@@ -15,7 +16,7 @@ from common import PeakMemory, in_fresh_process, machine
 from tokenizers import Tokenizer
 
 from fasthugs.lm import MLMDataLoaders, list_cache, prepare, read_documents
-from fasthugs.text.vocab import Vocab
+from fasthugs.text.vocab import Vocab, digest
 
 
 def write_text(path: Path, texts: list[str], megabytes: int) -> None:
@@ -64,8 +65,9 @@ def write_synthetic(folder: Path, model: str, rows: int) -> None:
     np.resize(generator.choice(vocab.ordinary_ids, 1 << 20).astype(store.dtypes["tokens"]), offsets[-1]).tofile(
         folder / "tokens.bin"
     )
+    content = digest([hashlib.sha256((folder / f"{name}.bin").read_bytes()).hexdigest() for name in store.dtypes])
     (folder / "fasthugs-store.json").write_text(
-        json.dumps(store.manifest | {"documents": rows, "tokens": int(offsets[-1])})
+        json.dumps(store.manifest | {"documents": rows, "tokens": int(offsets[-1]), "content": content})
     )
 
 

@@ -6,19 +6,25 @@
 __all__ = ['FasthugsError', 'MissingFileError', 'FasthugsWarning', 'warn', 'suggestion', 'first_line']
 
 # %% ../nbs/errors.ipynb #ae318695
+import re
 import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 from .rank import is_leader
 
+# %% ../nbs/errors.ipynb #2caaf827
+def printable(text: str, keep: str = "") -> str:
+    "`text` with its control characters, except those in `keep`, written as Python writes them."
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: found[0] if found[0] in keep else repr(found[0])[1:-1], text)
+
 # %% ../nbs/errors.ipynb #579574b9
 class FasthugsError(ValueError):
     "Bad input, described in a sentence that names the cause and the mend."
 
     def __init__(self, message: str) -> None:
-        super().__init__(message)
-        self.message = message
+        self.message = printable(message)
+        super().__init__(self.message)
 
     def __str__(self) -> str:
         return self.message  # fastai rewrites `args` when an error passes through a callback
@@ -35,7 +41,7 @@ class FasthugsWarning(UserWarning):
 def warn(message: str) -> None:
     "Issue a `FasthugsWarning`, once for all ranks."
     if is_leader():
-        warnings.warn(message, FasthugsWarning, stacklevel=2)
+        warnings.warn(printable(message), FasthugsWarning, stacklevel=2)
 
 # %% ../nbs/errors.ipynb #c9fc0074
 def suggestion(name: str, known: Iterable[str]) -> str:

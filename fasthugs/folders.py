@@ -7,18 +7,23 @@ __all__ = ['PathLike', 'marker', 'check_ours', 'claim', 'writing_to', 'sync', 'r
            'NewerFormatError', 'check_format', 'read_manifest', 'write_json']
 
 # %% ../nbs/folders.ipynb #bb85e60b
+import errno
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from .errors import FasthugsError, first_line
 
 # %% ../nbs/folders.ipynb #ae95ddb7
 PathLike = str | os.PathLike[str]
+_MENDS: dict[int | None, str] = {
+    errno.ENAMETOOLONG: "choose a shorter name",
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "change its permissions or choose another folder"),
+}
 
 
 def marker(folder: Path, kind: str) -> Path:
@@ -29,10 +34,11 @@ def marker(folder: Path, kind: str) -> Path:
 def check_ours(path: PathLike, kind: str) -> Path:
     "`path` as a `Path`, if writing a `kind` there would overwrite nothing foreign."
     folder = Path(path).expanduser()
-    if folder.exists() and not folder.is_dir():
-        raise FasthugsError(f"{folder} is a file; give a new or empty folder.")
-    if folder.exists() and any(folder.iterdir()) and not marker(folder, kind).exists():
-        raise FasthugsError(f"{folder} is not empty and is not a fasthugs {kind} folder; give a new or empty one.")
+    with writing_to(folder):
+        if folder.exists() and not folder.is_dir():
+            raise FasthugsError(f"{folder} is a file; give a new or empty folder.")
+        if folder.exists() and any(folder.iterdir()) and not marker(folder, kind).exists():
+            raise FasthugsError(f"{folder} is not empty and is not a fasthugs {kind} folder; give a new or empty one.")
     return folder
 
 
@@ -57,11 +63,46 @@ def writing_to(path: Path) -> Iterator[None]:
         # safetensors and tokenizers report the system's errors in types of their own.
         if not isinstance(error, OSError) and "os error" not in str(error):
             raise
-        raise FasthugsError(
-            f"Could not write {path} ({first_line(error)}); free some space or choose another folder."
-        ) from error
+        mend = _MENDS.get(getattr(error, "errno", None), "free some space or choose another folder")
+        raise FasthugsError(f"Could not write {path} ({first_line(error)}); {mend}.") from error
+
+# %% ../nbs/folders.ipynb #c6bafe0f
+def check_not_input(output: PathLike, inputs: Iterable[PathLike]) -> None:
+    "Refuse to replace the file or folder `output` if it is, or holds, one of `inputs`, under whatever name."
+    if not os.path.exists(output := os.path.expanduser(output)):
+        return
+    for given in inputs:
+        path = Path(os.path.realpath(os.path.expanduser(given)))
+        if os.path.exists(path) and any(part.samefile(output) for part in (path, *path.parents)):
+            raise FasthugsError(f"Writing {output} would replace the input {given}; give another place to write to.")
 
 # %% ../nbs/folders.ipynb #350215ce
+def _hidden(path: Path, ending: str) -> Path:
+    return path.parent / f".{path.name}.{ending}"
+
+
+@contextmanager
+def replacing_file(path: Path) -> Iterator[TextIO]:
+    "Yield a text file that takes the place of `path` if the block succeeds."
+    with writing_to(path):
+        try:
+            with (partial := _hidden(path, "partial")).open("w", encoding="utf-8", newline="") as file:
+                yield file
+            sync(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+# %% ../nbs/folders.ipynb #f3e26e1e
+def recovered(target: Path) -> Path:
+    "`target`, put in place if its replacement was cut short."
+    partial, old = _hidden(target, "partial"), _hidden(target, "old")
+    if os.path.isdir(old) and not os.path.exists(target):
+        with writing_to(target), suppress(FileNotFoundError):  # another process was quicker
+            (partial if partial.exists() else old).rename(target)
+    return target
+
+# %% ../nbs/folders.ipynb #ecf7a2b2
 def sync(path: Path) -> None:
     "Wait until a file, or a folder's list of names, is on the disk."
     if os.name == "nt" and path.is_dir():
@@ -75,11 +116,8 @@ def sync(path: Path) -> None:
 
 def replace_text(path: Path, text: str) -> None:
     "Replace the file at `path` in one step."
-    partial = path.with_name(f".{path.name}.partial")
-    with writing_to(path):
-        partial.write_text(text, encoding="utf-8", newline="")
-        sync(partial)
-        partial.replace(path)
+    with replacing_file(path) as file:
+        file.write(text)
 
 
 @contextmanager
@@ -96,17 +134,21 @@ def _staging(partial: Path, target: Path) -> Iterator[None]:
 @contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
     "Yield a scratch folder that takes the place of `target`, whole, if the block succeeds."
-    partial, old = (target.with_name(f".{target.name}.{end}") for end in ("partial", "old"))
+    partial, old = _hidden(recovered(target), "partial"), _hidden(target, "old")
+    shutil.rmtree(old, ignore_errors=True)
     with _staging(partial, target):
         yield partial
-        for path in [*partial.iterdir(), partial]:
+        for path in [*partial.rglob("*"), partial]:
             sync(path)
-        shutil.rmtree(old, ignore_errors=True)
-        if target.exists():
-            target.rename(old)
-        partial.rename(target)
+        try:
+            if target.exists():
+                target.rename(old)
+            else:
+                partial.rename(target)
+        finally:
+            recovered(target)  # the second rename, also after a Ctrl-C
         sync(target.parent)
-        shutil.rmtree(old, ignore_errors=True)
+    shutil.rmtree(old, ignore_errors=True)
 
 
 @contextmanager
@@ -116,9 +158,12 @@ def updated_folder(path: PathLike, kind: str) -> Iterator[Path]:
     partial = folder / ".partial"
     with _staging(partial, folder):
         yield partial
-        for file in sorted(partial.iterdir()):
-            sync(file)
-            file.replace(folder / file.name)
+        files = sorted(file for file in partial.rglob("*") if file.is_file())
+        for file in files:
+            sync(file)  # all first, so that the old and the new stand side by side only for an instant
+        for file in files:
+            (place := folder / file.relative_to(partial)).parent.mkdir(parents=True, exist_ok=True)
+            file.replace(place)
 
 # %% ../nbs/folders.ipynb #1f253a77
 class NewerFormatError(FasthugsError):

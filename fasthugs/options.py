@@ -38,11 +38,26 @@ def names(options: Any) -> list[str]:
     return [f.name for f in fields(options)]
 
 # %% ../nbs/options.ipynb #5c803440
-def check_counts(least: int = 1, **values: Any) -> None:
-    "Each value is a whole number of at least `least`."
+_LARGEST_COUNT = 10**15
+MOST_PROCESSES = 1024
+
+
+def _check_size(most: int, name: str, value: object) -> None:
+    if isinstance(value, Integral) and abs(int(value)) > most:  # not quoted, since it may fill pages
+        raise FasthugsError(f"{name} is beyond {most:,}; give a smaller number.")
+
+
+def check_whole(least: int, most: int, **values: object) -> None:
+    "Each value is a whole number from `least` to `most`."
     for name, value in values.items():
+        _check_size(most, name, value)
         if value is not None and (not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least):
             raise FasthugsError(f"{name} is {value!r}; give a whole number of at least {least}.")
+
+# %% ../nbs/options.ipynb #21c98be1
+def check_counts(least: int = 1, **values: Any) -> None:
+    "Each value is a whole number of at least `least`, and small enough to compute with."
+    check_whole(least, _LARGEST_COUNT, **values)
 
 
 def check_range(low: float, high: float = math.inf, ends: str = "[]", **values: Any) -> None:
@@ -51,6 +66,7 @@ def check_range(low: float, high: float = math.inf, ends: str = "[]", **values: 
     if high < math.inf:
         bounds += f" and {'at most' if ends[1] == ']' else 'below'} {high:g}"
     for name, value in values.items():
+        _check_size(_LARGEST_COUNT, name, value)
         if value is None:
             continue
         inside = isinstance(value, Real) and math.isfinite(value) and low <= float(value) <= high

@@ -11,7 +11,7 @@ from helpers import logged, same_weights
 from safetensors.torch import load_file
 
 from fasthugs.cli.main import main
-from fasthugs.cli.parser import COMMANDS
+from fasthugs.cli.parser import COMMANDS, parse
 
 
 @pytest.fixture
@@ -106,14 +106,35 @@ def test_a_saved_config_repeats_the_run(run, corpus, checkpoint):
         ("a.csv --out a.csv", "is a file"),
         ("a.csv --model ./gone/model", "no folder"),
         ("", "DATA is missing"),
+        ("a.csv --steps 1e20", "steps is beyond"),
+        ("a.csv --steps 1:30", "'1:30' is not a number"),
+        (f"a.csv --seed {10**30}", "seed is beyond"),
+        ("a.csv --num-workers 100000", "num_workers is beyond"),
+        ("a.csv --config clock.yml", "'1:30'; give seconds"),
+        ("a.csv --config deep.yml", "deep.yml"),
+        pytest.param(f"a.csv --out {'x' * 300}", "shorter name", id="long out"),
+        pytest.param(f"a.csv --cache-dir {'x' * 300}", "shorter name", id="long cache"),
+        pytest.param(f"a.csv --config {'x' * 300}", "too long", id="long config"),
+        pytest.param(f"a.csv --model {'x' * 300}", "xxx", id="long model"),
     ],
 )
 def test_bad_input_is_one_line(run, checkpoint, flags, message):
     Path("empty.txt").write_text("\n")
     Path("a.csv").write_text("id,text\n1,the name\n2,the value")
     Path("bad.yml").write_text("epoch: 1")
+    Path("clock.yml").write_text("time_limit: 1:30")
+    Path("deep.yml").write_text("data: " + "[" * 5000)
     error = run("pretrain", "--model", checkpoint, "--out", "run", *flags.split(), code=1)
     assert message in error and error.count("\n") == 1 and not Path("run").exists()
+
+
+def test_a_config_means_what_the_same_flags_mean():
+    Path("a.yml").write_text(
+        "label_col: no\ntext_col: 1.10\nrevision: 1e3\nseed: 010\nsteps: 2e4\ndedupe: yes\nfast: off"
+    )
+    settings = parse("classify", ["--config", "a.yml"])
+    found = [settings[key] for key in ("label_col", "text_col", "revision", "seed", "steps", "dedupe", "fast")]
+    assert found == [["no"], "1.10", "1e3", 10, 20_000, True, False]
 
 
 class NothingHere(BaseHTTPRequestHandler):

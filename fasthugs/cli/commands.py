@@ -12,15 +12,16 @@ from dataclasses import asdict
 from typing import Any
 
 from .. import lm  # first, so that fastai is imported quietly
+from ..text.files import find_files
 
 # isort: split
 from . import training
-from .settings import Settings, changed, only
+from .settings import Settings, changed, labels_to_write, only, show
 from ..data.corpus import stores_of
 from ..data.options import BatchOptions, DataOptions
 from ..data.recipes import check_paths
 from ..errors import FasthugsError, FasthugsWarning
-from ..folders import check_ours
+from ..folders import check_not_input, check_ours
 from ..hub import Hub
 from ..tasks.demo import demo as run_demo
 from ..tasks.seeds import RunStoppedError
@@ -50,11 +51,11 @@ def evaluate(settings: Settings) -> None:
     if settings["against"]:
         table = lm.compare_models([settings["model"], *settings["against"]], source, **options)
         figures = table.rename_axis(None).to_string(float_format="{:.4f}".format)
-        print(json.dumps(table.reset_index().to_dict("records")) if settings["json"] else figures)
+        show(json.dumps(table.reset_index().to_dict("records")) if settings["json"] else figures)
         return
     metrics = lm.evaluate(settings["model"], source, **options)
     lines = (f"{name:<{max(map(len, metrics)) + 2}}{value:.4f}" for name, value in metrics.items())
-    print(json.dumps(metrics) if settings["json"] else "\n".join(lines))
+    show(json.dumps(metrics) if settings["json"] else "\n".join(lines))
 
 
 def _loaded(settings: Settings, is_classifier: bool) -> Any:
@@ -68,21 +69,23 @@ def _loaded(settings: Settings, is_classifier: bool) -> Any:
 
 def fill(settings: Settings) -> None:
     answers = _loaded(settings, is_classifier=False).fill_mask(settings["text"], settings["top_k"])
-    print(answers[["mask", "token", "score", "sequence"]].to_string(index=False, float_format="{:.3f}".format))
+    show(answers[["mask", "token", "score", "sequence"]].to_string(index=False, float_format="{:.3f}".format))
 
 
 def score(settings: Settings) -> None:
     scores = lm.pseudo_log_likelihood(_loaded(settings, is_classifier=False), settings["texts"])
-    print(scores[["log_likelihood", "tokens", "text"]].to_string(index=False, float_format="{:.2f}".format))
+    show(scores[["log_likelihood", "tokens", "text"]].to_string(index=False, float_format="{:.2f}".format))
 
 
 def predict(settings: Settings) -> None:
     out, source = check_table_path(settings["out"]), Paths(settings["data"])
     check_paths(source)
+    check_not_input(out, find_files(settings["data"]))
     if out.exists() and not settings["overwrite"]:
         raise FasthugsError(f"{out} exists; give another --out, or --overwrite.")
-    write_table(predictions := _loaded(settings, is_classifier=True).predict(source), out)
-    print(f"Wrote {len(predictions):,} predictions to {out}.")
+    learn = _loaded(settings, is_classifier=True)
+    write_table(predictions := learn.predict(source, labels_to_write(settings, len(learn.model.labels.names))), out)
+    show(f"Wrote {len(predictions):,} predictions to {out}.")
 
 
 def inspect(settings: Settings) -> None:
@@ -92,7 +95,7 @@ def inspect(settings: Settings) -> None:
     documents = lm.read_documents(Paths(files), **only(settings, ReadOptions)) if files else ()
     with warnings.catch_warnings(action="ignore", category=FasthugsWarning):  # the first reading has given them
         report = report_on(stores, vocab, (text for document in documents for text in texts_of(document)))
-    print(
+    show(
         json.dumps(asdict(report) | {"advice": report.advice})
         if settings["json"]
         else f"With the tokenizer of {vocab.name}:\n\n{report}"
@@ -103,7 +106,7 @@ def prepare(settings: Settings) -> None:
     store = lm.prepare(
         Paths(settings["data"]), _vocab(settings["model"], settings), settings["out"], **only(settings, DataOptions)
     )
-    print(
+    show(
         f"Wrote {len(store):,} documents and {len(store.tokens):,} tokens to {settings['out']}; "
         "give that folder as DATA."
     )
@@ -111,6 +114,7 @@ def prepare(settings: Settings) -> None:
 
 def tokenizer(settings: Settings) -> None:
     check_ours(settings["out"], "tokenizer")
+    check_not_input(settings["out"], filter(None, [settings["extend"]]))
     source, reading, out = Paths(settings["data"]), only(settings, DataOptions), settings["out"]
     if bool(settings["data"]) == bool(settings["words"]) or (settings["words"] and not settings["extend"]):
         raise FasthugsError("The tokenizer's words come from one place; give DATA, or else --words with --extend.")
@@ -124,20 +128,20 @@ def tokenizer(settings: Settings) -> None:
         tok = lm.train_tokenizer(source, settings["vocab_size"], settings["kind"], settings["lowercase"], **reading)
         use = f"for use with --scratch --tokenizer {out}"
     save_tokenizer(tok, out)
-    print(f"Wrote a tokenizer with {len(tok):,} entries, {use}")
+    show(f"Wrote a tokenizer with {len(tok):,} entries, {use}")
 
 
 def cache(settings: Settings) -> None:
     folder = cache_folder(settings["cache_dir"])
     if settings["action"] == "clear":
-        print(f"Freed {lm.clear_cache(folder) / 1e6:,.1f} MB in {folder}.")
+        show(f"Freed {lm.clear_cache(folder) / 1e6:,.1f} MB in {folder}.")
         return
     stores = lm.list_cache(folder)
-    print(f"{len(stores)} token store(s) in {folder}")
+    show(f"{len(stores)} token store(s) in {folder}")
     for store in stores:
         size, about = sum(file.stat().st_size for file in store.path.iterdir()), store.manifest
         names_in_it = ", ".join([about["tokenizer"]["name"], *about["sources"]])
-        print(f"{store.path.name}  {size / 1e6:>9,.1f} MB  {about['tokens']:>15,} tokens  {names_in_it}")
+        show(f"{store.path.name}  {size / 1e6:>9,.1f} MB  {about['tokens']:>15,} tokens  {names_in_it}")
 
 
 def run(command: str, settings: Settings) -> int:

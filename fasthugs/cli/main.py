@@ -13,7 +13,8 @@ from typing import Any
 
 from .. import __version__
 from .parser import COMMANDS, parse
-from ..errors import FasthugsError, FasthugsWarning, suggestion
+from ..errors import FasthugsError, FasthugsWarning, printable, suggestion
+from ..streams import silence
 
 # %% ../../nbs/cli/main.ipynb #afff6261
 def _overview() -> str:
@@ -53,9 +54,14 @@ def main(argv: list[str] | None = None) -> int:
         warnings.showwarning = show
         warnings.simplefilter("default", FasthugsWarning)
         try:
-            return _run(sys.argv[1:] if argv is None else argv)
-        except FasthugsError as error:
-            print(f"error: {error}", file=sys.stderr)
+            code = _run(sys.argv[1:] if argv is None else argv)
+            sys.stdout.flush()
+            return code
+        except BrokenPipeError:  # the reader has seen enough, as with `| head`
+            silence(sys.stdout)
+            return 141
+        except (FasthugsError, OSError) as error:
+            print(f"error: {printable(str(error))}", file=sys.stderr)
             return 1
         except KeyboardInterrupt:
             print("Interrupted.", file=sys.stderr)

@@ -9,6 +9,7 @@ __all__ = ['COMMANDS', 'parser_for', 'parse']
 import argparse
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from types import NoneType, UnionType
@@ -24,7 +25,35 @@ from ..options import CONFIG_FORMAT, names
 from ..text.options import LabelOptions, ReadOptions
 from ..train.settings import RunSettings
 
-# %% ../../nbs/cli/parser.ipynb #7b5290a6
+# %% ../../nbs/cli/parser.ipynb #77e12a0b
+class _TextLoader(yaml.SafeLoader):
+    "Resolves only `null` and merged mappings."
+
+    yaml_implicit_resolvers = {
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+def _number(value: object) -> float:
+    try:
+        return value if isinstance(value, float) else float(str(value))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{str(value)[:40]!r} is not a number") from None
+
+
+def _switch(value: object) -> object:
+    return _TextLoader.bool_values.get(str(value).lower(), value)
+
+
+def _whole_number(value: object) -> int:
+    with suppress(ValueError):
+        return int(str(value))
+    if not (number := _number(value)).is_integer():  # such as 2e4
+        raise argparse.ArgumentTypeError(f"{str(value)[:40]!r} is not a whole number")
+    return int(number)
+
+# %% ../../nbs/cli/parser.ipynb #21a24725
 class _Parser(ArgumentParser):
     def __init__(self, command: str, description: str, usage: str) -> None:
         super().__init__(
@@ -35,6 +64,7 @@ class _Parser(ArgumentParser):
             formatter_class=argparse.HelpFormatter,
         )
         self.keys: list[str] = []
+        self.switches: list[str] = []
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if match := re.match(r"(?i)unrecognized arguments?: (--[\w-]+)", message):
@@ -44,13 +74,14 @@ class _Parser(ArgumentParser):
     def flag(self, name: str, kind: Any, help: str, default: Any = None, **kwargs: Any) -> None:
         self.keys.append(name)
         if kind is bool:
+            self.switches.append(name)
             self.add_argument(_flag(name), action=ActionYesNo(no_prefix="no-"), default=bool(default), help=help)
         else:
             help += "" if default is None else f" (default: {default})"
             default = [default] if "nargs" in kwargs and default is not None else default
             self.add_argument(
                 _flag(name),
-                type=kind,
+                type={int: _whole_number, float: _number}.get(kind, kind),
                 default=default,
                 help=help.replace("%", "%%"),
                 metavar={int: "N", float: "X"}.get(kind, name.split("_")[-1].upper()),
@@ -84,8 +115,9 @@ class _Parser(ArgumentParser):
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
-# %% ../../nbs/cli/parser.ipynb #77e12a0b
+# %% ../../nbs/cli/parser.ipynb #1d31c80e
 _MODEL_HELP = "a name on the Hugging Face Hub, or a folder"
+_TOP_K_HELP = "write this many of the likeliest labels; 0 for all (default: all of up to 1,000 labels, else 5)"
 _RUNS = ("pretrain", "classify")
 COMMANDS = {
     "demo": ("adapt a small BERT to the Python reference, in about a minute", ""),
@@ -134,9 +166,11 @@ def parser_for(command: str) -> _Parser:
             parser.flag("test", str, "labelled data to measure on, in place of the validation set", nargs="+")
             parser.options(RunSettings, set(names(RunSettings)) - {"train_mlm_probability"})
             parser.options(ClassifierOptions)
+            parser.flag("top_k", int, _TOP_K_HELP)
         case "predict":
             parser.flag("out", str, "a file that ends in .csv or .jsonl", required=True)
             parser.flag("overwrite", bool, "replace that file if it exists")
+            parser.flag("top_k", int, _TOP_K_HELP)
             parser.options(BatchOptions, [*names(ReadOptions), "max_seq_len", "bs"])
             parser.options(RunSettings, ["device"])
         case "score":
@@ -187,26 +221,23 @@ _RIVALS = [{"bs", "max_tokens"}, {"accumulate", "accumulate_tokens"}]
 
 def _read_config(path: str, keys: list[str], lists: Collection[str]) -> dict[str, Any]:
     try:
-        content = yaml.safe_load(Path(path).expanduser().read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
+        content = yaml.load(Path(path).expanduser().read_bytes(), _TextLoader) or {}
+    except (OSError, RecursionError, yaml.YAMLError) as error:
         raise FasthugsError(
             f"Could not read the config file {path} ({' '.join(str(error).split())}); check its path and its YAML."
         ) from error
     if not isinstance(content, dict):
         raise FasthugsError(f"The config file {path} is not a mapping; write one `key: value` a line.")
     config = {str(key).replace("-", "_"): value for key, value in content.items() if value is not None}
-    check_format({"format": int(config.pop("format", 1))}, CONFIG_FORMAT, path)
+    if not re.fullmatch(r"\d{1,9}", version := str(config.pop("format", 1))):
+        raise FasthugsError(f"The config file {path} has the format {version[:40]!r}; leave that line out.")
+    check_format({"format": int(version)}, CONFIG_FORMAT, path)
     for key in config.keys() - set(keys):
         raise FasthugsError(
             f"The config file {path} has the unknown key {key!r}{suggestion(key, keys)}; "
             "the keys are those of the flags."
         )
-    several = {key: [str(value)] for key in lists if isinstance(value := config.get(key), str | int)}
-    return (
-        config
-        | several
-        | {key: str(config[key]) for key in ("text_col", "pair_col", "revision", "out") if key in config}
-    )
+    return config | {key: [value] for key in lists if isinstance(value := config.get(key), str)}
 
 
 def _overridden(earlier: dict[str, Any], later: Collection[str]) -> dict[str, Any]:
@@ -229,12 +260,13 @@ def parse(command: str, argv: list[str]) -> dict[str, Any]:
     "The settings of `command`: its defaults, under each config file in turn, under the flags."
     parser, layered = parser_for(command), {}  # type: ignore[var-annotated]
     argv, paths = _gathered(argv, "--config", 1) if command in _RUNS else (argv, [])
-    lists = ["data", "valid"]
+    lists = ["data", "valid", "weights"]
     if command == "classify":
         argv, models = _gathered(argv, "--model", "+")
         argv, lists = argv + (["--model", *models] if models else []), [*lists, "model", "label_col", "test"]
     for path in paths:
         config = _read_config(path, parser.keys, lists)
+        config |= {key: _switch(config[key]) for key in parser.switches if key in config}
         layered = _overridden(layered, config) | config
     layered = _overridden(layered, [key for key in parser.keys if any(arg.split("=")[0] == _flag(key) for arg in argv)])
     data = layered.pop("data", [])

@@ -9,6 +9,7 @@ __all__ = ['Settings', 'only', 'changed']
 from dataclasses import fields
 from typing import Any
 
+from ..errors import printable
 from ..options import names
 
 # %% ../../nbs/cli/settings.ipynb #db408316
@@ -25,3 +26,13 @@ def changed(settings: Settings, *classes: type) -> Settings:
     defaults = {field.name: field.default for cls in classes for field in fields(cls)}
     given = only(settings, *classes)
     return {name: value for name, value in given.items() if value not in (defaults[name], [defaults[name]])}
+
+# %% ../../nbs/cli/settings.ipynb #7c854d41
+def labels_to_write(settings: Settings, labels: int) -> int | None:
+    "How many of the likeliest labels a file of predictions gets, or None for all."
+    return (5 if labels > 1000 else None) if settings.get("top_k") is None else settings["top_k"] or None
+
+
+def show(text: str) -> None:
+    "Print `text`, which may quote the user's."
+    print(printable(text, keep="\n"))

@@ -11,16 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from .. import lm
-from .settings import Settings, only
+from .settings import Settings, labels_to_write, only, show
 from ..data.options import ClassifierOptions, DataOptions
 from ..errors import FasthugsError
-from ..folders import check_ours, claim
+from ..folders import check_not_input, check_ours, claim
 from ..hub import Hub
 from ..model.presets import preset_named
 from ..options import check_counts
 from ..rank import is_leader
+from ..signals import EXIT_CODES
 from ..tasks.evaluate import measured
 from ..tasks.scratch import lacks_tokenizer, run_tokenizer, with_preset_sizes
+from ..text.files import expand
 from ..text.options import ReadOptions
 from ..text.sources import Paths
 from ..text.writing import write_table
@@ -30,7 +32,7 @@ from ..train.settings import RunSettings
 # %% ../../nbs/cli/training.ipynb #b9c4ce14
 def exit_code(stop_reason: str) -> int:
     "128 plus the signal that stopped a run, as shells have it."
-    return {"interrupted": 130, "terminated": 143}.get(stop_reason, 0)
+    return EXIT_CODES.get(stop_reason, 0)
 
 
 def _check(settings: Settings, command: str, folder_kind: str, options: type) -> None:
@@ -41,7 +43,13 @@ def _check(settings: Settings, command: str, folder_kind: str, options: type) ->
     RunSettings(**only(settings, RunSettings))
     options(**only(settings, options))
     check_counts(2, members=settings["members"])
-    check_ours(settings["out"], folder_kind)
+    check_counts(0, top_k=settings.get("top_k"))
+    folder = check_ours(settings["out"], folder_kind)
+    inputs = [
+        match for name in ("data", "valid", "test") for path in settings.get(name) or () for match in expand(path)
+    ]
+    for output in ("predictions.csv", "results.csv", "metrics.jsonl", "model"):
+        check_not_input(folder / output, inputs)
 
 
 def _data_options(settings: Settings, options: type, own_tokenizer: bool = True) -> Settings:
@@ -92,8 +100,8 @@ def _compare(settings: Settings) -> None:
     if seeds > 1:
         cells += table.xs("std", axis=1, level=1).map(" ± {:.4f}".format)
     if is_leader():
-        print(f"\nOn the {'test' if test else 'validation'} set, mean ± standard deviation over {seeds} seed(s):\n")
-        print(cells.rename_axis(None).to_string())
+        show(f"\nOn the {'test' if test else 'validation'} set, mean ± standard deviation over {seeds} seed(s):\n")
+        show(cells.rename_axis(None).to_string())
 
 
 def classify(settings: Settings) -> int:
@@ -113,7 +121,8 @@ def classify(settings: Settings) -> int:
     learn = _train(settings, lm.classifier_learner, dls, model)
     if learn.state.finished and len(held_out):
         figures = ", ".join(f"{name} {value:.4f}" for name, value in measured(learn, held_out).items())
-        results, path = learn.results(held_out), Path(settings["out"]).expanduser() / "predictions.csv"
+        top_k = labels_to_write(settings, len(dls.train.labels.names))
+        results, path = learn.results(held_out, top_k), Path(settings["out"]).expanduser() / "predictions.csv"
         if is_leader():
             write_table(results, path)
         learn.say(f"On {len(results):,} {'test' if settings['test'] else 'validation'} texts: {figures}; see {path}.")

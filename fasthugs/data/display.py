@@ -7,7 +7,6 @@ __all__ = ['MaskedRows']
 
 # %% ../../nbs/data/display.ipynb #bb635236
 import html
-import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .masking import IGNORE
+from ..errors import printable
 from ..text.vocab import Vocab
 
 # %% ../../nbs/data/display.ipynb #3375f4d6
@@ -33,7 +33,7 @@ def _text(vocab: Vocab, ids: list[int]) -> str:
     anchor = vocab.tok.mask_token
     tokens = [token or "?" for token in vocab.tok.convert_ids_to_tokens(ids)]
     text = vocab.tok.convert_tokens_to_string([anchor, *tokens]).removeprefix(anchor)
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)  # no escape codes for a terminal
+    return printable(text)
 
 
 def _parts(vocab: Vocab, x: list[int], y: list[int], guesses: list[int] | None) -> Iterator[str | _Target]:

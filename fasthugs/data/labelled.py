@@ -23,7 +23,7 @@ from .loader import Batch, ShuffledSortedDL
 from .options import ClassifierOptions
 from .recipes import NO_SOURCE, RecipeLoaders, vocab_and_options
 from .transforms import AddSpecialTokens, MLMTokenizer
-from ..errors import FasthugsError, warn
+from ..errors import FasthugsError, printable, warn
 from ..folders import PathLike
 from ..options import from_keywords
 from ..progress import in_notebook
@@ -115,7 +115,7 @@ def show_table(frame: pd.DataFrame) -> None:
 
             display(frame)
         else:
-            print(frame)
+            print(printable(str(frame), keep="\n"))
 
 # %% ../../nbs/data/labelled.ipynb #50aff8aa
 class ClassifierDataLoaders(RecipeLoaders):

@@ -7,7 +7,6 @@ __all__ = ['Batch', 'default_length', 'check_length', 'PassBatches', 'ShuffledSo
 
 # %% ../../nbs/data/loader.ipynb #73fab11e
 import random
-import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -31,18 +30,13 @@ from .transforms import KeyedIds, MLMTokensLabels
 from .windows import Rows
 from ..errors import FasthugsError
 from ..options import check_counts
+from ..signals import leave_signals_to_parent
 from ..text.ragged import Ragged
 from ..text.vocab import Vocab
 
 # %% ../../nbs/data/loader.ipynb #ea9fd47b
 Batch = tuple[Tensor, ...]
 _DEFAULT_LONGEST = 512
-
-
-def _leave_signals_to_parent(worker: int) -> None:
-    "Schedulers signal every process of a job, and the parent needs its workers until it has saved."
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
 
 
 def default_length(*limits: int | None) -> int:
@@ -103,7 +97,7 @@ class PassBatches:
                 "pin_memory": self.dl.pin_memory,
                 "timeout": self.dl.timeout,
                 "generator": torch.Generator(),
-                "worker_init_fn": _leave_signals_to_parent,
+                "worker_init_fn": leave_signals_to_parent,
             }
             yield from map(tuple, torch.utils.data.DataLoader(self, None, sampler=positions, **options))  # type: ignore[arg-type]
         else:

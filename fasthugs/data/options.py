@@ -11,10 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import FasthugsError
-from ..options import check_choice, check_counts, check_range, option
+from ..options import MOST_PROCESSES, check_choice, check_counts, check_range, check_whole, option
 from ..text.options import LabelOptions, ReadOptions
 
-# %% ../../nbs/data/options.ipynb #85150a15
+# %% ../../nbs/data/options.ipynb #a46dd860
+class DefaultRate(float):
+    "A rate that nobody asked for."
+
+# %% ../../nbs/data/options.ipynb #7769cd42
 DEFAULT_SEED = 42
 
 
@@ -22,7 +26,7 @@ DEFAULT_SEED = 42
 class MaskOptions:
     "Which tokens become targets, and what the model sees in their place."
 
-    mlm_probability: float = option(0.15, "the share of tokens that become targets")
+    mlm_probability: float = option(DefaultRate(0.15), "the share of tokens that become targets")
     mask_token_prob: float = option(0.8, "the share of targets replaced by the mask token")
     random_token_prob: float = option(0.1, "the share of targets replaced by a random token")
     strategy: str | Callable[..., Any] = option("token", "mask by 'token', 'word' or 'span'", str)
@@ -58,7 +62,8 @@ class BatchOptions(ReadOptions):
         ReadOptions.__post_init__(self)
         check_range(0, 1, "[)", valid_pct=self.valid_pct)
         check_counts(bs=self.bs, max_tokens=self.max_tokens, max_seq_len=self.max_seq_len)
-        check_counts(0, seed=self.seed, valid_seed=self.valid_seed, num_workers=self.num_workers)
+        check_whole(0, MOST_PROCESSES, num_workers=self.num_workers)
+        check_whole(0, 2**64 - 1, seed=self.seed, valid_seed=self.valid_seed)  # torch takes no larger seed
         if self.bs and self.max_tokens:
             raise FasthugsError("Both bs and max_tokens size a batch; give one of them.")
 
@@ -80,7 +85,9 @@ class DataOptions(MaskOptions, BatchOptions):
 
     weights: Sequence[float] | None = option(None, "each corpus's share of the training tokens", list[float])
     join: bool = option(False, "join documents into full rows, with separators")
-    cache_dir: Any = option(None, "where token stores are kept (default: $FASTHUGS_CACHE or ~/.cache/fasthugs)", str)
+    cache_dir: Any = option(
+        None, "where token stores are kept (default: $FASTHUGS_CACHE or the user's cache folder)", str
+    )
 
     def __post_init__(self) -> None:
         MaskOptions.__post_init__(self)

@@ -24,6 +24,7 @@ from ..errors import FasthugsError, warn
 from ..hub import Hub
 from ..model.loading import output_layer
 from ..model.targets import to_device
+from ..options import check_counts
 from ..text.documents import Reading
 from ..text.files import file_format
 from ..text.sources import Texts, read_source
@@ -88,10 +89,14 @@ class ClassifierLearner(EncoderLearner):
         dl, gathered = self.dls[ds_idx] if dl is None else dl, _GatherLogits()
         self.validate(dl=dl, cbs=[gathered, *L(cbs)])
         logits, kind = gathered.logits, self.model.labels.kind
-        outputs = logits.softmax(1) if kind == "class" else logits.sigmoid() if kind == "multi" else logits
-        return outputs, torch.from_numpy(dl.answers())
+        if kind == "class":  # in place, since there may be thousands of labels
+            torch.softmax(logits, 1, out=logits)
+        elif kind == "multi":
+            logits.sigmoid_()
+        return logits, torch.from_numpy(dl.answers())
 
-    def _predicted(self, dl: LabelledDL) -> pd.DataFrame:
+    def _predicted(self, dl: LabelledDL, top_k: int | None) -> pd.DataFrame:
+        check_counts(top_k=top_k)
         labels = self.model.labels
         with self.no_bar():
             outputs = (
@@ -99,27 +104,37 @@ class ClassifierLearner(EncoderLearner):
             )
         if labels.kind == "number":
             return pd.DataFrame({"label": labels.decode(outputs)})
-        chosen = labels.decode(outputs.argmax(1) if labels.kind == "class" else outputs > 0.5)
-        return pd.DataFrame({"label": chosen} | {f"p_{name}": p for name, p in zip(labels.names, outputs.T)})
+        chosen = pd.DataFrame({"label": labels.decode(outputs.argmax(1) if labels.kind == "class" else outputs > 0.5)})
+        if not top_k:
+            return chosen.join(pd.DataFrame(outputs, columns=[f"p_{name}" for name in labels.names], copy=False))
+        best = torch.from_numpy(outputs).topk(min(top_k, len(labels.names)))
+        for rank, (indices, probabilities) in enumerate(zip(best.indices.T.numpy(), best.values.T.numpy()), 1):
+            chosen[f"label_{rank}"], chosen[f"probability_{rank}"] = (
+                np.array(labels.names, object)[indices],
+                probabilities,
+            )
+        return chosen
 
-    def predict(self, texts: Any, **kwargs: Any) -> pd.DataFrame:
+    def predict(self, texts: Any, top_k: int | None = None, **kwargs: Any) -> pd.DataFrame:
         "A row with label and probabilities for each of `texts`: a text, a pair, a list, a DataFrame or a `Path`."
         reading = Reading(self.dls.options_with(kwargs), keeps_empty=True)
         documents, labels = list(read_source(_as_source(texts), reading)), self.model.labels
         shape = (len(documents),) if labels.kind == "class" else (len(documents), len(labels.names))
         unknown = np.zeros(shape, np.int64 if labels.kind == "class" else np.float32)
         store = LabelledStore(documents, unknown, self.model.vocab)
-        return pd.DataFrame(text_columns(documents)).join(self._predicted(self.dls.over(store)).set_axis(store.kept))
+        return pd.DataFrame(text_columns(documents)).join(
+            self._predicted(self.dls.over(store), top_k).set_axis(store.kept)
+        )
 
-    def results(self, dl: Any = None) -> pd.DataFrame:
+    def results(self, dl: Any = None, top_k: int | None = None) -> pd.DataFrame:
         "Like `predict` for the validation set, or the labelled loader `dl`, with the right `answer` beside each text."
         dl = self.dls.valid if dl is None else dl
         known = text_columns(dl.documents()) | {"answer": self.model.labels.decode(dl.answers())}
-        return pd.DataFrame(known).join(self._predicted(dl))
+        return pd.DataFrame(known).join(self._predicted(dl, top_k))
 
     def show_results(self, dl: Any = None, max_n: int = 6) -> None:
         "Show the first of `results`."
-        show_table(self.results(dl).head(max_n))
+        show_table(self.results(dl, 3 if len(self.model.labels.names) > 20 else None).head(max_n))
 
 # %% ../../nbs/tasks/classify.ipynb #db5051da
 @torch.no_grad()

@@ -18,14 +18,16 @@ from ..data.options import ClassifierOptions
 from ..data.recipes import reseeded
 from ..errors import FasthugsError
 from ..folders import PathLike, check_ours, claim
-from ..hub import Hub
+from ..hub import Hub, members_of
 from ..model.ensemble import Ensemble
 from ..options import check_counts, from_keywords, names
 from ..rank import is_leader
 from .classify import classifier_learner
 from .evaluate import measured
 from ..text.writing import write_table
+from ..train.checkpoints import CheckpointFolder
 from ..train.devices import move_keeping_ties
+from ..train.run_folder import replacing_error
 from ..train.settings import RunSettings
 
 # %% ../../nbs/tasks/seeds.ipynb #069d0c9c
@@ -61,6 +63,9 @@ def train_ensemble(
     check_counts(2, members=members)
     folder, models = _claimed(out), []  # type: ignore[var-annotated]
     check_ours(folder / "model", "ensemble")
+    seeds = range(dls.train.seed, dls.train.seed + len(members_of(folder / "model")))
+    if not settings.get("overwrite") and not all(CheckpointFolder(folder / f"seed-{seed}").steps() for seed in seeds):
+        raise replacing_error(folder / "model")
     for learn in _finished_runs(make_learner, dls, folder, members, **settings):
         if any(model.hf_model is learn.hf_model for model in models):
             raise FasthugsError(

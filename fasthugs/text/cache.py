@@ -15,16 +15,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from filelock import FileLock, Timeout
+from platformdirs import user_cache_path
 
 from .. import __version__
 from ..errors import FasthugsError, warn
-from ..folders import PathLike, check_ours, new_folder, writing_to
+from ..folders import PathLike, check_not_input, check_ours, new_folder, writing_to
 from ..options import from_keywords
 from .documents import Document, Pair, Reading
-from .files import file_format, find_files, reading_from
+from .files import expand, file_format, find_files, reading_from
 from .options import ReadOptions
 from .sources import Paths, paths_in, read_source
 from fasthugs.text.store import (
@@ -41,21 +42,32 @@ from .vocab import Vocab, digest
 # %% ../../nbs/text/cache.ipynb #b3a12581
 def cache_folder(cache_dir: PathLike | None = None) -> Path:
     "`cache_dir`, or `$FASTHUGS_CACHE`, or `fasthugs` in the user's cache folder."
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fasthugs"
-    return Path(cache_dir or os.environ.get("FASTHUGS_CACHE") or default).expanduser()
+    return Path(cache_dir or os.environ.get("FASTHUGS_CACHE") or user_cache_path("fasthugs")).expanduser()
 
 
 def _lock(store: Path) -> FileLock:
     return FileLock(store.with_name(f".{store.name}.lock"))
 
 # %% ../../nbs/text/cache.ipynb #bf57ca92
-def _files_key(files: list[Path], options: ReadOptions) -> str:
-    contents = []
-    for path in files:
-        with reading_from(path), path.open("rb") as file:
-            contents.append([file_format(path), hashlib.file_digest(file, "sha256").hexdigest()])
-    # With the version, so that a mended reader reads again.
-    return digest([contents, options.columns, options.unit, options.encoding, options.skip_broken, __version__])
+class _Version(NamedTuple):
+    content: str
+    written_at: int
+
+
+def _version(path: Path) -> _Version:
+    with reading_from(path), path.open("rb") as file:
+        return _Version(hashlib.file_digest(file, "sha256").hexdigest(), os.fstat(file.fileno()).st_mtime_ns)
+
+
+def _unchanged(documents: Iterable[Document], versions: dict[Path, _Version]) -> Iterator[Document]:
+    "`documents`, and then an error if they may be a mixture of two versions of a file."
+    yield from documents
+    for path in (path for path, version in versions.items() if _version(path) != version):
+        raise FasthugsError(f"{path} was changed while it was being read; start again once it is written.")
+
+
+def _versions(source: Any) -> dict[Path, _Version]:
+    return {path: _version(path) for path in map(Path, source.items)} if isinstance(source, Paths) else {}
 
 
 def _replay(spool: IO[bytes], batches: int) -> Iterator[Document]:
@@ -68,12 +80,19 @@ def _replay(spool: IO[bytes], batches: int) -> Iterator[Document]:
 @contextmanager
 def _keyed(source: Any, reading: Reading, folder: Path) -> Iterator[tuple[str, Iterable[Document]]]:
     "A key that changes whenever the documents of `source` do, and those documents."
-    if isinstance(source, Paths) and not reading.options.cleaners:
-        yield _files_key([Path(path) for path in source.items], reading.options), read_source(source, reading)
+    versions, options = _versions(source), reading.options
+    documents = _unchanged(read_source(source, reading), versions)
+    if versions and not options.cleaners:
+        files = [[file_format(path), version.content] for path, version in versions.items()]
+        # With the version, so that a mended reader reads again.
+        yield (
+            digest([files, options.columns, options.unit, options.encoding, options.skip_broken, __version__]),
+            documents,
+        )
         return
     key, batches = hashlib.sha256(), 0
     with TemporaryFile(dir=folder) as spool:
-        for batch in in_batches(read_source(source, reading)):
+        for batch in in_batches(documents):
             key.update(b"".join(map(document_hash, batch)))
             content = marshal.dumps(
                 [
@@ -112,7 +131,7 @@ def cached_store(
                 return _reused(path, reading)
             with new_folder(path) as partial:
                 write_store(partial, documents, vocab, reading, file_names, encode)
-    return TokenStore(path)
+    return TokenStore(path, verify=False)
 
 
 def _reused(path: Path, reading: Reading) -> TokenStore:
@@ -126,6 +145,7 @@ def _reused(path: Path, reading: Reading) -> TokenStore:
 def prepare(source: Any, tok: Any, out: PathLike, **options: Any) -> TokenStore:
     "Tokenize `source` into the folder `out`; `options` are those of `read_documents`."
     reading, target = Reading(from_keywords(ReadOptions, options)), check_ours(out, "store").resolve()
+    check_not_input(target, (match for path in paths_in(source) or () for match in expand(path)))
     ours = {"fasthugs-store.json", "tokens.bin", "offsets.bin", "hashes.bin", "splits.bin"}
     if foreign := [file.name for file in target.glob("*") if file.name not in ours]:
         raise FasthugsError(
@@ -133,25 +153,26 @@ def prepare(source: Any, tok: Any, out: PathLike, **options: Any) -> TokenStore:
         )
     (source, file_names), vocab = _resolved(source), Vocab.of(tok)
     with writing_to(target), _lock(target), new_folder(target) as partial:
-        write_store(partial, read_source(source, reading), vocab, reading, file_names)
-    return TokenStore(target)
+        write_store(partial, _unchanged(read_source(source, reading), _versions(source)), vocab, reading, file_names)
+    return TokenStore(target, verify=False)
 
 # %% ../../nbs/text/cache.ipynb #949e4bb1
 def list_cache(cache_dir: PathLike | None = None) -> list[TokenStore]:
-    "The whole stores in the cache."
+    "The stores in the cache that have all their files."
     stores = []
     for path in sorted(cache_folder(cache_dir).glob("store-*")):
         with suppress(FasthugsError):
-            stores.append(TokenStore(path))
+            stores.append(TokenStore(path, verify=False))
     return stores
 
 
 def clear_cache(cache_dir: PathLike | None = None) -> int:
     "Delete the cached stores, and nothing else in the folder; returns the bytes freed."
     freed = 0
-    for path in list(cache_folder(cache_dir).glob("*")):
+    for path in sorted(cache_folder(cache_dir).glob("*")):
         if name := re.fullmatch(r"\.?(store-[0-9a-f]{32})(\.partial|\.old)?", path.name):
-            with suppress(Timeout), _lock(path.with_name(name[1])).acquire(blocking=False):  # else being built
+            lock = _lock(path.with_name(name[1]))  # which is held while a store is being built
+            with writing_to(path.parent), suppress(Timeout), lock.acquire(blocking=False):
                 freed += sum(file.stat().st_size for file in path.iterdir())
                 shutil.rmtree(path)
     return freed

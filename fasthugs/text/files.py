@@ -20,7 +20,7 @@ from zipfile import BadZipFile
 import pyarrow as pa
 
 from ..errors import FasthugsError, MissingFileError, first_line, suggestion, warn
-from ..folders import PathLike
+from ..folders import PathLike, marker, recovered
 from .decoding import COMPRESSED_SUFFIXES, open_bytes, read_lines
 from .documents import MAX_DOCUMENT_CHARS, Document, Reading, too_long
 from .records import read_arrow, read_json, read_jsonl, read_parquet
@@ -129,7 +129,7 @@ def _folder_files(folder: Path) -> list[Path]:
 
 def expand(path: PathLike) -> list[Path]:
     "The files and folders that a path or a glob pattern names."
-    path = Path(path).expanduser()
+    path = recovered(Path(path).expanduser())
     if path.is_file() or path.is_dir():
         return [path]
     if path.exists():
@@ -141,12 +141,24 @@ def expand(path: PathLike) -> list[Path]:
     raise MissingFileError(f"No file or folder matches {path}{near}; check the path.")
 
 
+def _not_our_output(path: Path) -> Path:
+    for kind, name in (
+        ("store", "a token store"),
+        ("run", "a run"),
+        ("model", "a model"),
+        ("tokenizer", "a tokenizer"),
+    ):
+        if marker(path, kind).exists() or (path.suffix == ".bin" and marker(path.parent, kind).exists()):
+            raise FasthugsError(f"{path} belongs to {name}, and holds no text to read; give the corpus itself.")
+    return path
+
+
 def find_files(paths: Iterable[PathLike]) -> list[Path]:
     "Each file that `paths` name or contain, once."
     found = (
         file
         for path in paths
-        for match in expand(path)
+        for match in map(_not_our_output, expand(path))
         for file in (_folder_files(match) if match.is_dir() else [match])
     )
     return list({file.resolve(): file for file in found}.values())

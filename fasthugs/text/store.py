@@ -8,6 +8,7 @@ __all__ = ['STORE_FORMAT', 'Encode', 'DamagedStoreError', 'is_store', 'TokenStor
 
 # %% ../../nbs/text/store.ipynb #4368a689
 import hashlib
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -18,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import FasthugsError, first_line
-from ..folders import PathLike, marker, read_manifest, write_json
+from ..folders import PathLike, marker, read_manifest, recovered, write_json
 from ..progress import progress_bar
 from .documents import Document, Pair, Reading, texts_of
 from .ragged import NO_PAIR, Ragged
@@ -26,15 +27,16 @@ from .vocab import Vocab, digest
 
 # %% ../../nbs/text/store.ipynb #d0abc65f
 STORE_FORMAT = 1
+_FIELDS = {"content", "empty", "broken", "sources", "notes", "name", "fingerprint"}  # that are read only later
 
 
 class DamagedStoreError(FasthugsError):
-    "A token store with a file missing or cut short."
+    "A token store with a file missing, cut short or changed."
 
 
 def is_store(path: PathLike) -> bool:
     "Whether `path` is the folder of a token store."
-    return marker(Path(path).expanduser(), "store").is_file()
+    return os.path.isfile(marker(recovered(Path(path).expanduser()), "store"))
 
 
 def _dtypes(vocab_size: int) -> dict[str, str]:
@@ -44,8 +46,8 @@ def _dtypes(vocab_size: int) -> dict[str, str]:
 class TokenStore:
     "The ids of a corpus on the disk. It pickles as its path, and maps its files when they are first used."
 
-    def __init__(self, path: PathLike) -> None:
-        self.path = Path(path).expanduser().resolve()
+    def __init__(self, path: PathLike, verify: bool = True) -> None:
+        self.path = recovered(Path(path).expanduser().resolve())
         try:
             self.manifest = read_manifest(marker(self.path, "store"), STORE_FORMAT)
             documents, pairs = self.manifest["documents"], self.manifest["pairs"]
@@ -56,12 +58,26 @@ class TokenStore:
                 "splits": documents * pairs,
             }
             self.dtypes = _dtypes(self.manifest["tokenizer"]["size"])
+            for name in _FIELDS - {*self.manifest, *self.manifest["tokenizer"]}:
+                raise KeyError(name)
+            for name in self.counts:
+                self._file(name)
+            if verify and self._checksum() != self.content_hash:
+                raise self._damaged("its files are not what was written")
         except FasthugsError:
             raise
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise self._damaged(first_line(error)) from error
-        for name in self.counts:
-            self._file(name)
+
+    def _checksum(self) -> str:
+        checksums = {name: hashlib.sha256() for name in self.dtypes}
+        with progress_bar(desc="Checking the token store", unit="B", unit_scale=True, delay=2) as bar:
+            for name in filter(self.counts.get, checksums):
+                with self._file(name).open("rb") as file:
+                    while block := file.read(1 << 22):
+                        checksums[name].update(block)
+                        bar.update(len(block))
+        return digest([checksum.hexdigest() for checksum in checksums.values()])
 
     def _damaged(self, fault: str) -> DamagedStoreError:
         return DamagedStoreError(

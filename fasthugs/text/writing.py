@@ -7,15 +7,15 @@ __all__ = ['check_table_path', 'write_table']
 
 # %% ../../nbs/text/writing.ipynb #5bb02ff1
 import csv
-import io
 import json
 import math
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from ..errors import FasthugsError
-from ..folders import PathLike, replace_text, writing_to
+from ..folders import PathLike, replacing_file, writing_to
 
 # %% ../../nbs/text/writing.ipynb #cd9ad223
 def _as_cell(value: Any) -> Any:
@@ -33,14 +33,13 @@ def check_table_path(path: PathLike) -> Path:
 
 def write_table(frame: Any, path: PathLike) -> None:
     "Write the DataFrame `frame` as CSV or JSON lines, by the extension of `path`."
-    path, text = check_table_path(path), io.StringIO()
-    values = frame.itertuples(index=False, name=None)
+    path, values = check_table_path(path), frame.itertuples(index=False, name=None)
     rows = ([None if isinstance(cell, float) and not math.isfinite(cell) else cell for cell in row] for row in values)
-    if path.suffix.lower() == ".csv":
-        text.write("\ufeff")  # by which Excel knows UTF-8
-        csv.writer(text).writerows(map(_as_cell, row) for row in (frame.columns, *rows))
-    else:
-        text.writelines(json.dumps(dict(zip(frame.columns, row)), ensure_ascii=False) + "\n" for row in rows)
     with writing_to(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-    replace_text(path, text.getvalue())
+    with replacing_file(path) as file:
+        if path.suffix.lower() == ".csv":
+            file.write("\ufeff")  # by which Excel knows UTF-8
+            csv.writer(file).writerows(map(_as_cell, row) for row in chain([frame.columns], rows))
+        else:
+            file.writelines(json.dumps(dict(zip(frame.columns, row)), ensure_ascii=False) + "\n" for row in rows)

@@ -29,6 +29,7 @@ from ..options import from_keywords
 from ..rank import is_leader
 from ..text.vocab import Vocab
 from .data_parallel import DataParallel
+from .identity import weights_sample
 from .loop import ResumableLearner
 from .metrics import MLMLoss
 from .muon import Muon
@@ -42,6 +43,7 @@ class EncoderLearner(ResumableLearner):
     "Trains a `WrappedModel`."
 
     _pred: Any = None
+    first_weights = ""  # by which a run knows whether it starts from the model as it was loaded
     known_hits: Tensor | None = None  # set by whatever has counted them already
     gathering: type  # the callback that finds a batch's targets
 
@@ -55,6 +57,8 @@ class EncoderLearner(ResumableLearner):
         }
         super().__init__(dls, model, cbs=[self.gathering, *L(cbs)], **(defaults | kwargs))
         self.facts: dict[str, Any] = {}  # about the last run, for the model card
+        self.first_weights = weights_sample(model)
+        model.pairs = model.pairs or getattr(dls.train, "has_pairs", False)
 
     @property
     def hf_model(self) -> Any:

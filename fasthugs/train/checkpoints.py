@@ -6,10 +6,12 @@
 __all__ = ['generator_states', 'set_generator_states', 'CheckpointFolder', 'Checkpointing']
 
 # %% ../../nbs/train/checkpoints.ipynb #358b7552
+import json
 import random
 import re
 import shutil
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,7 @@ from fastai.callback.core import CancelFitException
 from filelock import FileLock, Timeout
 
 from ..errors import FasthugsError, warn
-from ..folders import PathLike, claim, writing_to
+from ..folders import PathLike, claim, recovered, writing_to
 from ..options import check_counts
 from .identity import check_same_run, identity_of
 from .snapshot import Checkpoint, DamagedCheckpointError, set_weights, write_checkpoint
@@ -56,9 +58,18 @@ class CheckpointFolder:
 
     def steps(self) -> list[int]:
         "The steps that have a checkpoint, in order."
+        for old in self.path.glob(".step-*.old"):
+            recovered(self.path / old.stem[1:])
         return sorted(
             int(match[1]) for path in self.path.glob("step-*") if (match := re.fullmatch(r"step-(\d+)", path.name))
         )
+
+    def identity(self) -> dict[str, Any]:
+        "The settings that the checkpoints were made with, without the cost of verifying one; empty if there are none."
+        for step in self.steps():
+            with suppress(OSError, ValueError, KeyError):
+                return json.loads((self.at(step) / "state.json").read_bytes())["identity"]
+        return {}
 
     def newest(self) -> Checkpoint | None:
         "The newest checkpoint that is whole."

@@ -8,7 +8,6 @@ __all__ = ['Hogwild']
 # %% ../../nbs/train/hogwild.ipynb #767317ee
 import math
 import multiprocessing
-import signal
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
@@ -20,6 +19,7 @@ from ..data.loader import ShuffledSortedDL
 from ..data.randomness import derive
 from ..errors import FasthugsError
 from ..options import check_counts
+from ..signals import leave_signals_to_parent
 from .devices import MixedPrecision
 from .optimizer import AdamW
 from .predictions import GatherTargets
@@ -33,8 +33,7 @@ def _work(learn: Any, pipe: Connection, inherited: list[Connection], seed: int) 
     "Train on the batches that the parent names, until it hangs up."
     for other in inherited:
         other.close()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)  # stopping is the parent's business
+    leave_signals_to_parent()
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     guard, batches = learn.find_cb(SafeStep), None

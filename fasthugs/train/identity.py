@@ -7,9 +7,12 @@ __all__ = ['name_of', 'identity_of', 'check_same_run']
 
 # %% ../../nbs/train/identity.ipynb #e9cdb317
 import hashlib
+import inspect
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from fastai.callback.schedule import ParamScheduler
 
 from ..data.loader import ShuffledSortedDL
@@ -17,7 +20,48 @@ from ..errors import FasthugsError
 from ..text.vocab import digest
 from .state import RunCallback
 
-# %% ../../nbs/train/identity.ipynb #1de0497b
+# %% ../../nbs/train/identity.ipynb #0092f2b4
+def _described(value: object, depth: int) -> object:
+    if isinstance(value, torch.Tensor):
+        return None if value.requires_grad else _described(value.cpu().double().numpy(), depth)
+    if isinstance(value, np.ndarray | np.generic):
+        return _described(value.tolist(), depth)
+    if isinstance(value, dict):
+        return {str(key): _described(item, depth) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [_described(item, depth) for item in value]
+        items = items if isinstance(value, list | tuple) else sorted(items, key=repr)
+        return items if len(items) <= 8 else digest(items)
+    if isinstance(value, float) and value != value:  # NaN would differ from itself
+        return "nan"
+    arguments = depth and arguments_of(value, depth - 1)
+    return [name_of(value), arguments] if arguments else name_of(value)
+
+
+def arguments_of(value: object, depth: int = 3) -> dict[str, object]:
+    "What a function or object of the user's was set up with, as JSON can hold it."
+    if isinstance(value, partial):
+        given = dict(enumerate(value.args)) | value.keywords | arguments_of(value.func, depth)
+    elif inspect.isfunction(value):
+        defaults = {name: p.default for name, p in inspect.signature(value).parameters.items()}
+        given = {
+            name: item
+            for name, item in (defaults | dict(inspect.getclosurevars(value).nonlocals)).items()
+            if isinstance(item, str | int | float | tuple | torch.Tensor | np.ndarray)  # not what it gathers as it runs
+        }
+    elif inspect.isfunction(constructor := type(value).__init__):
+        names = [*inspect.signature(constructor).parameters, "func"]  # where fastai's losses keep torch's
+        given = {name: getattr(value, name) for name in names if name != "label_smoothing" and hasattr(value, name)}
+    else:
+        given = {}
+    return {str(name): _described(item, depth) for name, item in given.items()}
+
+
+def weights_sample(model: torch.nn.Module) -> str:
+    "A hash that any training of `model` changes."
+    return digest([p.detach().flatten()[-64:].float().cpu().tolist() for p in model.parameters()])
+
+# %% ../../nbs/train/identity.ipynb #4cdb222c
 def name_of(value: Any) -> Any:
     "A function, class or object by its name; a plain value as it is."
     if value is None or isinstance(value, str | int | float):
@@ -57,6 +101,7 @@ def _data(dls: Any) -> dict[str, Any]:
         **sizes,
         **order,
         **masking,
+        "strategy's arguments": arguments_of(dl.masker and dl.masker.options.strategy),
         "train_mlm_probability": dl.mask_rate,
     }
 
@@ -84,7 +129,9 @@ def _training(learn: Any) -> dict[str, Any]:
     settings = {name: each(name) for name in ("lr", "wd", "mom", "sqr_mom", "eps")}
     settings |= {
         "optimizer": name_of(learn.opt_func),
+        "optimizer's arguments": arguments_of(learn.opt_func),
         "loss": name_of(learn.loss_func),
+        "loss's arguments": arguments_of(learn.loss_func),
         "label_smoothing": getattr(learn.loss_func, "label_smoothing", 0.0),
     }
     settings |= {"prune": None}  # so that switching it on counts as a change too

@@ -33,6 +33,15 @@ class MLMLearner(EncoderLearner):
     gathering = GatherTargets
     pretrain = EncoderLearner.fit_run
 
+    def fit(self, n_epoch: int, *args: Any, **kwargs: Any) -> None:
+        "fastai's `fit`."
+        if isinstance(train := self.dls.train, ShuffledSortedDL) and train.n and not train.token_counts().any():
+            raise FasthugsError(
+                "The training text has no token that can be a target, since the tokenizer knows none of it; "
+                "check it with `fasthugs inspect`, and choose, extend or train a tokenizer for this text."
+            )
+        super().fit(n_epoch, *args, **kwargs)
+
     def test(self, source: Any, **kwargs: Any) -> L:
         "Like `validate`, on any `source`. Takes `seed`, `bs`, `text_col` and the like."
         return self.validate(dl=held_out_loader(self.dls, source, **kwargs))
@@ -64,9 +73,9 @@ class MLMLearner(EncoderLearner):
         trunc_at: int | None = 128,
     ) -> MaskedRows | None:
         "Like `show_batch`, with the model's guess beside each answer."
-        x, y = (
-            part[:max_n].cpu() for part in (self.dls[ds_idx].new(shuffle=shuffle) if dl is None else dl).one_batch()
-        )
+        dl = self.dls[ds_idx].new(shuffle=shuffle) if dl is None else dl
+        x, y = (part[:max_n].cpu() for part in dl.one_batch())
+        self.model.pairs = getattr(dl, "has_pairs", self.model.pairs)  # which a bare batch does not tell
         with self.no_bar():
             guesses = y.masked_scatter(y != IGNORE, self.get_preds(dl=[(x, y)], top_k=1).top_ids)
         rows = MaskedRows.of(self.model.vocab, x, y, guesses, trunc_at)

@@ -28,7 +28,7 @@ from fastcore.imports import noop
 from tqdm import tqdm
 
 from ..data.loader import ShuffledSortedDL
-from ..errors import FasthugsError, warn
+from ..errors import FasthugsError, printable, warn
 from ..progress import progress_bar
 from .data_parallel import DataParallel
 from .devices import MixedPrecision, choose_device, move_keeping_ties
@@ -198,7 +198,7 @@ class ResumableLearner(Learner):
     def say(self, message: str) -> None:
         "Print a line above any progress bar."
         if self.team.rank == 0:
-            tqdm.write(message)
+            tqdm.write(printable(message, keep="\n"))
             print(end="", flush=True)
 
     def restore(self, state: TrainingState) -> None:
@@ -279,7 +279,7 @@ class ResumableLearner(Learner):
     def all_batches(self) -> None:
         "Run the batches of `self.dl`; in training, from where `state` says."
         self.n_iter = len(self.dl)
-        length, asked_at = self.find_cb(RunLength), time.perf_counter()
+        length, asked_at, targets = self.find_cb(RunLength), time.perf_counter(), 0
         for index, batch in self._batches():
             self.data_wait = time.perf_counter() - asked_at
             if self.training:  # worked out afresh, since a running sum would round differently after a resume
@@ -289,7 +289,9 @@ class ResumableLearner(Learner):
                 self.state.stop_reason = self.team.first_of(STOP_REASONS, self.state.stop_reason)
                 if self.state.stop_reason:
                     raise CancelFitException
-            asked_at = time.perf_counter()
+            asked_at, targets = time.perf_counter(), targets + self.batch_targets
+        if not self.training and not (self.team.total(targets)[0] if self.shares_batches else targets):
+            warn("The validation text has no targets, so its loss is NaN; check it with `fasthugs inspect`.")
 
     def measure(self, dl: Any, cbs: Any = None) -> dict[str, float]:
         "Validate on `dl` in the middle of a fit, and leave the loop as it was."

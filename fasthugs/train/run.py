@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,18 +20,18 @@ from fastai.learner import replacing_yield
 from fastcore.foundation import L
 
 from ..data.loader import ShuffledSortedDL
-from ..data.options import MaskOptions
+from ..data.options import DefaultRate, MaskOptions
 from ..data.randomness import derive
 from ..errors import FasthugsError, warn
-from ..folders import PathLike, check_ours
-from .checkpoints import Checkpointing, generator_states, set_generator_states
+from ..folders import PathLike, check_not_input, check_ours
+from .checkpoints import CheckpointFolder, Checkpointing, generator_states, set_generator_states
 from .devices import MixedPrecision, choose_device, choose_precision
 from .hogwild import Hogwild
 from .logs import RunLog
 from .muon import Muon
 from .optimizer import AdamW
 from .pruning import MagnitudePruning
-from .run_folder import RunFolder, resolved_config
+from .run_folder import RunFolder, check_model_is_safe, resolved_config
 from .schedule import RunLength, Schedule
 from .settings import CONTINUED, FROM_SCRATCH, RunSettings, in_seconds
 from .state import RunCallback
@@ -43,7 +44,15 @@ _OPTIMIZERS = {"adamw": AdamW, "muon": Muon}
 _SCRATCH_MASK_RATE = 0.3
 
 
-def _resolved(learn: Any, settings: RunSettings) -> RunSettings:
+def _leaves_rate_open(learn: Any, masking: MaskOptions, folder: Path) -> bool:
+    if isinstance(masking.mlm_probability, DefaultRate):
+        return True
+    # Release 0.1.0 took a chosen 0.15 for the default, and its runs have to end as they began.
+    rate_so_far = learn.team.lead(lambda: CheckpointFolder(folder).identity().get("train_mlm_probability"))
+    return masking.mlm_probability == MaskOptions.mlm_probability and rate_so_far == _SCRATCH_MASK_RATE
+
+
+def _resolved(learn: Any, settings: RunSettings, folder: Path) -> RunSettings:
     "`settings` with every default filled in."
     settings = settings.over(
         lr=learn.lr, wd=learn.wd, label_smoothing=getattr(learn.loss_func, "label_smoothing", None)
@@ -53,7 +62,7 @@ def _resolved(learn: Any, settings: RunSettings) -> RunSettings:
         **(CONTINUED if learn.model.origin.pretrained else FROM_SCRATCH),
     )
     masker = learn.dls.train.masker
-    if masker and masker.options.mlm_probability == MaskOptions.mlm_probability and not learn.model.origin.pretrained:
+    if masker and not learn.model.origin.pretrained and _leaves_rate_open(learn, masker.options, folder):
         settings = settings.over(train_mlm_probability=_SCRATCH_MASK_RATE)
     if not (settings.steps or settings.time_limit):
         settings = settings.over(epochs=3 if learn.model.labels else 1)
@@ -154,10 +163,13 @@ def run(learn: Any, out: PathLike, settings: RunSettings, cbs: Any = None) -> No
             "pretrain needs ShuffledSortedDL to resume in the middle of the data; "
             "build the loaders with dl_type=ShuffledSortedDL."
         )
+    check_not_input(folder / "model", filter(None, (learn.model.origin.name, train.vocab.name)))
+    if not settings.overwrite:
+        learn.team.lead(lambda: check_model_is_safe(folder))
     if settings.device != "auto":
         learn.dls.to(choose_device(settings.device))
     learn.place_model()
-    settings = _resolved(learn, settings)
+    settings = _resolved(learn, settings, folder)
     ours, extra = (
         [*_callbacks(folder, settings), RunFolder(folder, resolved_config(learn, settings))],
         [cb() if isinstance(cb, type) else cb for cb in L(cbs)],

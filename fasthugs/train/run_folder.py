@@ -6,23 +6,33 @@
 __all__ = ['resolved_config', 'config_text', 'RunFolder']
 
 # %% ../../nbs/train/run_folder.ipynb #8c71a7d5
+import json
 import math
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
+from fastai.callback.core import TrainEvalCallback
+from fastai.learner import Recorder
 
 from ..data.recipes import options_of
+from ..errors import FasthugsError
 from ..folders import marker, replace_text, write_json
 from ..model.export import library_versions
 from ..model.presets import preset_named
 from ..options import CONFIG_FORMAT, names
 from ..text.extend import EXTENSION_KEY
-from .checkpoints import Checkpointing
+from .checkpoints import CheckpointFolder, Checkpointing
+from .identity import weights_sample
 from .settings import RunSettings
 from .state import RunCallback
 
 # %% ../../nbs/train/run_folder.ipynb #95e2ab03
+_EARLIER = "earlier training"
+
+
 def _is_plain(value: Any) -> bool:
     return all(map(_is_plain, value)) if isinstance(value, list) else isinstance(value, str | int | float | None)
 
@@ -30,6 +40,28 @@ def _is_plain(value: Any) -> bool:
 def _located(name: str) -> str | None:
     "A folder as an absolute path, and a Hub name as it is."
     return (str(Path(name).resolve()) if Path(name).exists() else name) if name else None
+
+
+def _as_builtin(value: Any) -> Any:
+    return float(value) if isinstance(value, float) else value.item() if hasattr(value, "item") else value
+
+
+def _given_in_python(learn: Any) -> list[str]:
+    "What decides the weights, and has no flag."
+
+    def is_ours(value: object) -> bool:
+        return not isinstance(value, partial) and value.__module__.startswith("fasthugs.")
+
+    train = learn.dls.train
+    found = {
+        "frozen layers": not all(p.requires_grad for p in learn.model.parameters()),
+        "a built model": learn.model.origin.weights_hash is None,
+        _EARLIER: train.passes_trained or learn.first_weights != weights_sample(learn.model),
+        "loss_func": not is_ours(learn.loss_func),
+        "opt_func": not is_ours(learn.opt_func),
+        "splitter": not is_ours(learn.splitter),
+    }
+    return [name for name, is_given in found.items() if is_given]
 
 
 def resolved_config(learn: Any, settings: RunSettings) -> dict[str, Any]:
@@ -62,14 +94,14 @@ def resolved_config(learn: Any, settings: RunSettings) -> dict[str, Any]:
         "tokenizer": _located(dl.vocab.name),
         **data,
         **vars(settings),
+        "overwrite": None,  # a permission for one start
     }
     if EXTENSION_KEY in dl.vocab.tok.init_kwargs and dl.vocab.name == dl.vocab.tok.init_kwargs[EXTENSION_KEY]["base"]:
         config["tokenizer"] = None  # extended in memory, so its name is still that of its base
     if options.valid is None and getattr(getattr(dl.dataset, "documents", None), "held_out", None):
         config["valid"] = ...
-    if not all(p.requires_grad for p in learn.model.parameters()):
-        config["frozen layers"] = ...
-    return {name: value.item() if hasattr(value, "item") else value for name, value in config.items()}
+    config |= dict.fromkeys(_given_in_python(learn), ...)
+    return {name: _as_builtin(value) for name, value in config.items()}
 
 
 def config_text(config: dict[str, Any]) -> str:
@@ -82,10 +114,38 @@ def config_text(config: dict[str, Any]) -> str:
     ]
     command = "classify" if "label_col" in config else "pretrain"
     comment = f"# Repeat this run with: fasthugs {command} --config config.yml --out NEW_FOLDER\n"
-    comment += f"# Given in Python, and so missing here: {', '.join(in_code)}\n" if in_code else ""
+    if in_code:
+        comment = "# This file alone does not repeat the run.\n"
+        comment += f"# Given in Python, and so missing here: {', '.join(in_code)}\n"
     return comment + yaml.safe_dump({"format": CONFIG_FORMAT, **plain}, sort_keys=False, allow_unicode=True)
 
-# %% ../../nbs/train/run_folder.ipynb #6cfea720
+# %% ../../nbs/train/run_folder.ipynb #6c3ec031
+def _last_export(folder: Path) -> dict[str, int]:
+    "The run's step when `model/` was written, and the step of its weights; empty where that was not recorded."
+    with suppress(OSError, ValueError, KeyError):
+        return json.loads(marker(folder, "run").read_bytes())["model"] if _has_model(folder) else {}
+    return {}
+
+
+def _has_model(folder: Path) -> bool:
+    return any((folder / "model").glob("*.safetensors"))
+
+
+def check_model_is_safe(folder: Path) -> None:
+    "Refuse to start in a run's folder whose checkpoints no longer lead to its model."
+    newest = max(CheckpointFolder(folder).steps(), default=0)
+    if _has_model(folder) and newest < _last_export(folder).get("step", 1):
+        raise replacing_error(folder / "model")
+
+
+def replacing_error(model: Path) -> FasthugsError:
+    "The error for a model that training anew would replace."
+    return FasthugsError(
+        f"{model} holds a trained model whose checkpoints are gone, and training here again would replace it; "
+        "give a new folder, or set overwrite (--overwrite) to replace it."
+    )
+
+# %% ../../nbs/train/run_folder.ipynb #ff042724
 _IN_THE_CARD = (
     "max_seq_len",
     "bs",
@@ -110,6 +170,8 @@ _ENDINGS = {
     "paused": "Paused at its time limit",
     "interrupted": "Interrupted",
     "terminated": "Terminated",
+    "hung up": "Lost its terminal",
+    "unheard": "Stopped, since its output was closed,",
     "cancelled": "Cancelled",
     "patience": "Stopped early, without improvement,",
 }
@@ -128,11 +190,12 @@ class RunFolder(RunCallback):
         if learn.team.rank:
             return
         learn.closing_costs["export"] = 0.2 + learn.closing_costs["checkpoint"] / 2
+        foreign = [cb for cb in learn.cbs if not type(cb).__module__.startswith("fasthugs.")]
+        if any(not isinstance(cb, TrainEvalCallback | Recorder) for cb in foreign):
+            self.resolved["callbacks"] = ...
         replace_text(self.folder / "config.yml", config_text(self.resolved))
-        write_json(
-            marker(self.folder, "run"),
-            {"format": 1, "device": str(learn.device), "ranks": learn.team.size, "versions": library_versions()},
-        )
+        export = _last_export(self.folder)
+        self._write_marker(export if export.get("step", 0) <= learn.state.step else {})  # else being overwritten
         train = learn.dls.train
         sizes = f"{learn.hf_model.num_parameters():,} parameters on {train.n:,} rows ({len(train):,} batches an epoch)"
         plan = "{schedule} schedule, peak lr {lr}".format(**self.resolved)
@@ -143,6 +206,17 @@ class RunFolder(RunCallback):
             learn.say(
                 f"{train.cut_share:.1%} of the texts have more than {train.max_seq_len} tokens, and lose their ends."
             )
+
+    def _write_marker(self, export: dict[str, int]) -> None:
+        about = {"device": str(self.learn.device), "ranks": self.learn.team.size, "versions": library_versions()}
+        write_json(marker(self.folder, "run"), {"format": 1, **about, "model": export})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"trained_before": _EARLIER in self.resolved}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.resolved.pop(_EARLIER, None)  # what counts is the first start
+        self.resolved |= {_EARLIER: ...} if saved.get("trained_before") else {}
 
     def after_fit(self) -> None:
         learn, state = self.learn, self.learn.state
@@ -161,5 +235,10 @@ class RunFolder(RunCallback):
             }
             learn.facts |= {"steps": state.step, "tokens": state.tokens, "weights from step": step}
             learn.facts |= state.best_metrics if step == state.best_step else state.metrics
-            ending += f" The model is in {learn.save_pretrained(self.folder / 'model')}."
+            export = {"step": state.step, "weights_step": step}
+            is_written = learn.find_cb(Checkpointing).was_finished and _last_export(self.folder) == export
+            if not is_written and learn.team.rank == 0:  # else it may hold the user's edits
+                learn.save_pretrained(self.folder / "model")
+                self._write_marker(export)
+            ending += f" The model is in {self.folder / 'model'}."
         learn.say(ending if state.finished else f"{ending} Run the same command or cell again to carry on.")

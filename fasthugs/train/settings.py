@@ -12,7 +12,7 @@ from datetime import timedelta
 from typing import Any
 
 from ..errors import FasthugsError
-from ..options import check_choice, check_counts, check_range, option
+from ..options import MOST_PROCESSES, check_choice, check_counts, check_range, check_whole, option
 
 # %% ../../nbs/train/settings.ipynb #0e4c95b2
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
@@ -23,11 +23,13 @@ def in_seconds(duration: float | str | timedelta) -> float:
     text = str(duration.total_seconds() if isinstance(duration, timedelta) else duration).lower().replace(" ", "")
     if clock := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text):
         text = "{}h{}m{}s".format(*clock.groups())
-    if re.fullmatch(r"(\d+(\.\d+)?(d|h|min|m|s))+|\d+(\.\d+)?", text) and (
+    if re.fullmatch(r"(\d{1,12}(\.\d+)?(d|h|min|m|s))+|\d{1,12}(\.\d+)?", text) and (
         seconds := sum(float(n) * _SECONDS[unit] for n, unit in re.findall(r"([\d.]+)([dhms]?)", text))
     ):
         return seconds
-    raise FasthugsError(f"time_limit is {duration!r}; give seconds above 0, or a duration such as '90m' or '1h30m'.")
+    raise FasthugsError(
+        f"time_limit is {duration!r}; give seconds above 0, or a duration such as '90m', '1h30m' or '1:30:00'."
+    )
 
 # %% ../../nbs/train/settings.ipynb #e5c0efde
 SCHEDULES = ("linear", "cosine", "wsd")
@@ -50,7 +52,7 @@ class RunSettings:
     schedule: str | None = option(None, "'linear', 'cosine' or 'wsd' (default: linear, or wsd from random weights)")
     warmup: float | None = option(None, "a share of the run, or from 1 up a number of steps (default: 0.06, or 0.1)")
     train_mlm_probability: float | None = option(
-        None, "a mask rate for training alone (default: 0.3 from random weights, unless mlm_probability is changed)"
+        None, "a mask rate for training alone (default: 0.3 from random weights, unless mlm_probability is given)"
     )
     accumulate: int = option(1, "batches in a step")
     accumulate_tokens: int | None = option(None, "gather batches until a step has this many tokens instead")
@@ -70,6 +72,7 @@ class RunSettings:
     compile: bool = option(False, "compile the layers with torch.compile")
     train_metrics: bool = option(True, "log the accuracy of training batches")
     tensorboard: bool = option(False, "also log to TensorBoard, in the run folder")
+    overwrite: bool = option(False, "train anew over a model whose checkpoints are gone")
 
     def __post_init__(self) -> None:
         counts = (
@@ -81,9 +84,9 @@ class RunSettings:
             "patience",
             "save_every",
             "keep",
-            "hogwild",
         )
         check_counts(**{name: getattr(self, name) for name in counts})
+        check_whole(1, MOST_PROCESSES, hogwild=self.hogwild)
         check_range(
             0, ends="(]", save_minutes=self.save_minutes, lr=None if isinstance(self.lr, slice | list) else self.lr
         )

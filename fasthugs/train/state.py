@@ -13,7 +13,7 @@ from fastai.callback.core import Callback
 
 # %% ../../nbs/train/state.ipynb #4582f908
 _FINISHED = ("steps", "epochs", "time", "patience")
-STOP_REASONS = (*_FINISHED, "paused", "interrupted", "terminated", "cancelled")
+STOP_REASONS = (*_FINISHED, "paused", "interrupted", "terminated", "cancelled", "hung up", "unheard")
 
 
 @dataclass

@@ -102,12 +102,14 @@ class SafeStep(RunCallback):
 
     def before_fit(self) -> None:
         self.streak = torch.zeros((), device=self.learn.device)
+        self.learnt = torch.zeros((), dtype=torch.bool, device=self.learn.device)  # whether any step was a real one
         self.losses: Any = 0
         self.grad_norm: Tensor | None = None
+        self.has_targets = False
 
     def after_loss(self) -> None:
         self.losses = self.losses + self.learn.loss.detach().mean()
-        self.grad_norm = None
+        self.grad_norm, self.has_targets = None, self.has_targets or self.learn.batch_targets > 0
 
     def before_step(self) -> None:
         grads, opt = gradients(self.learn.model), self.learn.opt
@@ -125,14 +127,28 @@ class SafeStep(RunCallback):
     def after_step(self) -> None:
         # Without a norm, the fp16 scaler has skipped the step, which is routine unless the loss is bad too.
         is_bad = ~(self.losses + (0 if self.grad_norm is None else self.grad_norm)).isfinite()
-        self.streak, self.losses = (self.streak + 1) * is_bad, 0
+        if self.has_targets and self.grad_norm is not None:
+            self.learnt = self.learnt | ~is_bad
+        self.streak, self.losses, self.has_targets = (self.streak + 1) * is_bad, 0, False
 
     def after_batch(self) -> None:
         if self.learn.between_steps and self.learn.state.step % self.give_up_after == 0:
             self._check(self.give_up_after)
 
     def after_fit(self) -> None:
-        self._check(min(self.give_up_after, max(self.learn.state.step, 1)))
+        state = self.learn.state
+        self._check(min(self.give_up_after, max(state.step, 1)))
+        if state.finished and state.step and not self.learnt:
+            raise FasthugsError(
+                f"Nothing was learnt: each of the {state.step:,} steps had no targets, or was skipped because its loss "
+                "or gradient was not finite; check the data, lower lr, or use bf16 or fp32 instead of fp16."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"learnt": bool(self.learnt)}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.learnt.fill_(saved.get("learnt", True))
 
     def _check(self, limit: int) -> None:
         if (streak := int(self.streak)) >= limit:

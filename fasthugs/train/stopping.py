@@ -16,6 +16,8 @@ from fastai.callback.core import CancelFitException
 
 from ..errors import FasthugsError
 from ..options import check_counts
+from ..signals import stopping_signals
+from ..streams import outliving_readers
 from .logs import RunLog
 from .state import RunCallback
 
@@ -76,22 +78,27 @@ class ValidateEvery(RunCallback):
 
 # %% ../../nbs/train/stopping.ipynb #39d809f8
 class StopOnSignal(RunCallback):
-    "Ends the run at the next step boundary after Ctrl-C or SIGTERM."
+    "Ends the run at the next step boundary after Ctrl-C, SIGTERM or a hang-up, or once its output is closed."
 
     order = 81
 
     def before_fit(self) -> None:
         self.received: str | None = None
         if threading.current_thread() is threading.main_thread():  # only it may set handlers
-            for number in (signal.SIGINT, signal.SIGTERM):
+            self.reasons = stopping_signals()
+            for number in self.reasons:
                 self.learn.cleanup.callback(
                     signal.signal, number, signal.signal(number, self._receive) or signal.SIG_DFL
                 )
+            self.learn.cleanup.enter_context(outliving_readers(self._lose_output))
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
-        if self.received and number == signal.SIGINT:
+        if self.received == self.reasons[number] == "interrupted":
             raise KeyboardInterrupt
-        self.received = "interrupted" if number == signal.SIGINT else "terminated"
+        self.received = self.reasons[number]
+
+    def _lose_output(self) -> None:
+        self.received = self.received or "unheard"
 
     def after_batch(self) -> None:
         if self.learn.between_steps:
