@@ -268,7 +268,7 @@ def long_samples():
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    for name, value in {"_LONG_TEXT": 3000, "_PART": 2500, "_OVERLAP": 1100, "_MOST_NEW_BYTES": 5000}.items():
+    for name, value in {"_LONG_TEXT": 3000, "_STEP": 1680, "_OVERLAP": 1100, "_MOST_NEW_BYTES": 5000}.items():
         monkeypatch.setattr(long_texts, name, value)
 
 
@@ -282,8 +282,18 @@ def test_a_long_text_gets_the_same_ids_from_its_parts(plain, kind, small_parts, 
     assert [row.tolist() for row in vocab.encode(texts)] == [row.tolist() for row in whole]
     sizes.clear()
     store = prepare([(texts[1], texts[3]), (texts[4], "ba")], vocab, "store")
-    assert max(sizes) == 2500 and store.splits.tolist() == whole.lengths[[1, 4]].tolist()
+    assert max(sizes) < 3400 and store.splits.tolist() == whole.lengths[[1, 4]].tolist()
     assert MLMTokenizer(vocab)(texts[1]).numpy().dtype == np.int64
+
+
+@pytest.mark.parametrize("tail", ["", " ba" * 1000])
+def test_a_long_run_of_one_sign_is_cut_as_a_whole_one_is(small_parts, tail):
+    "Unigram puts what is left over at the start of the run, far from the end that decides it."
+    pieces = [*((token, 0) for token in SPECIALS.values()), *((p, -8.0) for p in ("▁", "b", "a", "-", "---", "-" * 16))]
+    tok = framed(models.Unigram(pieces, 1), pre_tokenizers.Metaspace())
+    for length in range(9000, 9008):
+        text = "ba " * 1000 + "-" * length + tail
+        assert MLMTokenizer(tok)(text).tolist() == tok.encode(text, add_special_tokens=False)
 
 
 def test_a_long_genome_keeps_its_reading_frame(plain, small_parts):

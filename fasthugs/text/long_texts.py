@@ -8,8 +8,10 @@ __all__ = []
 # %% ../../nbs/text/long_texts.ipynb #a2e7cfb7
 import random
 import re
+from array import array
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -18,8 +20,9 @@ from .literal import AnyLiteralTokenizer
 from .ragged import NO_PAIR, Ragged
 
 # %% ../../nbs/text/long_texts.ipynb #f308fa2d
-_LONG_TEXT, _PART, _OVERLAP = 1 << 19, 1 << 17, 1 << 12  # in characters
-_STARTS_TRIED = 128
+_LONG_TEXT, _OVERLAP = 1 << 19, 1 << 11  # in characters
+_STEP = 55_440  # from one part's end to the next; tokens of most lengths divide it
+_STARTS_TRIED = 512
 
 
 def _common_start(a: np.ndarray, b: np.ndarray) -> int:
@@ -48,39 +51,49 @@ def _seam(text: str, left: _Part, unknown: int | None) -> tuple[_Part, int, int]
             continue
         if size > 2 and overlap.ids[-1] == unknown and overlap.last_token_size != left.last_token_size:
             continue  # out of step, which the id of an unknown token does not show
-        right = _Part(left.tokenize, text, start, start + _PART)
+        right = _Part(left.tokenize, text, start, left.end + _STEP)
         like_right = _common_start(overlap.ids, right.ids)
         return (right, size - like_right, like_right) if 4 * (like_left + like_right - size) >= size else None
     return None
 
 
-def _stitched(text: str, tokenize: AnyLiteralTokenizer, unknown: int | None) -> Iterator[np.ndarray]:
-    "The ids of `text`, a stretch at a time."
-    left, given = _Part(tokenize, text, 0, _PART), 0  # `given` counts its ids that the part before it has covered
+def _repeats(text: str) -> bool:
+    return text.find(text[: len(text) // 2], 1) > 0
+
+
+def _append_stitched(out: "array[int]", text: str, tokenize: AnyLiteralTokenizer, unknown: int | None) -> None:
+    left = _Part(tokenize, text, 0, _STEP + len(text) % _STEP)
+    given = 0  # how many of its ids the part before it has covered
+    firm = (left.start, given, len(out))  # as they were at the last join outside a repeating run
     while left.end < len(text):
         if seam := _seam(text, left, unknown):
             right, left_loses, right_loses = seam
-            yield left.ids[given : len(left.ids) - left_loses]
+            out.frombytes(left.ids[given : len(left.ids) - left_loses].astype(out.typecode).tobytes())
+            if not _repeats(text[right.start : left.end]):
+                firm = (right.start, right_loses, len(out))
             left, given = right, right_loses
         else:
-            left = _Part(tokenize, text, left.start, 2 * left.end - left.start)
-    yield left.ids[given:]
+            start, given, count = firm
+            del out[count:]
+            left = _Part(tokenize, text, start, left.end + (left.end - start) // _STEP * _STEP)
+    out.frombytes(left.ids[given:].astype(out.typecode).tobytes())
 
 
 def encode_in_parts(
-    texts: list[str], encode: AnyLiteralTokenizer, vocab_size: int, unknown: int | None = None
+    texts: list[str], tokenize: AnyLiteralTokenizer, vocab_size: int, unknown: int | None = None
 ) -> Ragged:
-    "`encode(texts)`. If one of them is long, the ids come in the smallest type that holds them."
+    "`tokenize(texts)`. If one of them is long, the ids come in the smallest type that holds them."
     if max(map(len, texts), default=0) <= _LONG_TEXT:
-        return encode(texts)
-    short = iter(encode([text for text in texts if len(text) <= _LONG_TEXT]))
-    dtype = np.dtype(np.uint16 if vocab_size <= 1 << 16 else np.uint32)
-    content, ends = bytearray(), [0]  # it grows in place, where joining arrays would hold every id twice
+        return tokenize(texts)
+    short = iter(tokenize([text for text in texts if len(text) <= _LONG_TEXT]))
+    out, ends = array("H" if vocab_size <= 1 << 16 else "I"), [0]  # it grows in place, so no id is held twice
     for text in texts:
-        for ids in _stitched(text, encode, unknown) if len(text) > _LONG_TEXT else [next(short)]:
-            content += ids.astype(dtype).tobytes()
-        ends.append(len(content) // dtype.itemsize)
-    return Ragged(np.frombuffer(content, dtype), np.diff(ends), np.full(len(texts), NO_PAIR))
+        if len(text) > _LONG_TEXT:
+            _append_stitched(out, text, tokenize, unknown)
+        else:
+            out.extend(next(short).tolist())
+        ends.append(len(out))
+    return Ragged(np.frombuffer(out, out.typecode), np.diff(ends), np.full(len(texts), NO_PAIR))
 
 # %% ../../nbs/text/long_texts.ipynb #7c782fc9
 def cut_at_spaces(text: str, size: int) -> Iterable[str]:
@@ -93,21 +106,23 @@ def cut_at_spaces(text: str, size: int) -> Iterable[str]:
 
 # %% ../../nbs/text/long_texts.ipynb #c91162a4
 _LONGEST_WORD = 256  # in characters
-_MOST_NEW_BYTES = 2_000_000  # of distinct words, from one text
+_MOST_NEW_BYTES = 1_500_000  # of distinct words, from one text
 
 
 def _sample(text: str) -> Iterator[str]:
-    parts, seen, new_bytes = list(cut_at_spaces(text, _LONGEST_WORD)), set[str](), 0
-    random.Random(0).shuffle(parts)
-    while parts and new_bytes < _MOST_NEW_BYTES:
-        yield (part := parts.pop())
+    spans = list(pairwise(accumulate(map(len, cut_at_spaces(text, _LONGEST_WORD)), initial=0)))
+    random.Random(0).shuffle(spans)
+    seen, new_bytes, used = set[str](), 0, 0
+    while spans and new_bytes < _MOST_NEW_BYTES:
+        yield (part := text[slice(*spans.pop())])
+        used += len(part)
         new = set(part.split()) - seen
         seen |= new
         new_bytes += len("".join(new).encode())
-    if parts:
+    if spans:
         warn(
             f"A document of {len(text):,} characters has too many distinct words to hold, so the tokenizer learns "
-            f"from {1 - sum(map(len, parts)) / len(text):.0%} of it; split it into several to use it all."
+            f"from {used / len(text):.0%} of it; split it into several to use it all."
         )
         yield from (2 * char for char in sorted(set(text)))  # at the start of a word, and inside one
 
