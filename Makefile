@@ -8,6 +8,7 @@ LOCK ?= requirements.lock
 COMPILE = $(BIN)/uv pip compile setup.py --quiet --python-version 3.11 --extra dev --extra datasets --extra tensorboard \
 	--no-header --no-annotate $(LOCK_ARGS)
 ON_XLA := $(ONE_THREAD) PJRT_DEVICE=CPU
+TRANSFORMERS_4 := .venv-transformers4
 
 .PHONY: setup demo docs test test-slow test-xla lint check-export wheel export lock
 
@@ -18,6 +19,13 @@ $(VENV)/.installed: $(LOCK) settings.ini
 	$(BIN)/python -m pip install --quiet --no-deps -r $(LOCK)
 	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation -e .
 	$(BIN)/python -m pip check
+	touch $@
+
+# The major version before ours, in which the tests load exports. Its torch is that of the environment.
+$(TRANSFORMERS_4)/.installed: Makefile | setup
+	rm -rf $(TRANSFORMERS_4)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(TRANSFORMERS_4) \
+		transformers==4.57.6 tokenizers==0.22.2 huggingface_hub==0.36.2
 	touch $@
 
 demo: setup
@@ -35,7 +43,7 @@ docs: setup
 	rm -rf _docs && mv _proc/_docs _docs
 	lychee --offline --include-fragments --no-progress --root-dir "$(abspath _docs)" '_docs/**/*.html'
 
-test: setup
+test: setup $(TRANSFORMERS_4)/.installed
 	$(ONE_THREAD) $(BIN)/nbdev-test
 	$(ONE_THREAD) $(BIN)/pytest -q -n 2 $(PYTEST_ARGS)
 

@@ -7,13 +7,15 @@ __all__ = ['ENSEMBLE_FORMAT', 'without_weight_bars', 'members_of', 'Hub', 'usabl
 
 # %% ../nbs/hub.ipynb #58fd526b
 import json
+import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
+from transformers import AutoConfig, PretrainedConfig
 from transformers.utils.logging import set_tqdm_hook
 
 from .errors import FasthugsError, MissingFileError, first_line
@@ -41,6 +43,10 @@ def _explain(name: str, what: str, error: Exception) -> FasthugsError:
     statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in _causes(error)}
     if "trust_remote_code" in str(error):
         return FasthugsError(f"{name} runs code of its own; if you trust it, set trust_remote_code.")
+    if "tiktoken" in str(error) and "instantiate" not in str(error):  # what transformers tries after sentencepiece
+        return FasthugsError(f"sentencepiece cannot read the tokenizer's .model file in {name}; get that file again.")
+    if isinstance(error, ImportError):
+        return FasthugsError(f"The {what} of {name} needs another package ({first_line(error)}); install it.")
     if not Path(name).exists():
         if "HFValidationError" in kinds:
             return MissingFileError(
@@ -62,13 +68,38 @@ def _explain(name: str, what: str, error: Exception) -> FasthugsError:
         f"No {what} could be loaded from {name} ({first_line(error)}); give a checkpoint that has one."
     )
 
+# %% ../nbs/hub.ipynb #299f5d70
+@contextmanager
+def without_load_report(head_may_differ: bool = False) -> Iterator[None]:
+    "transformers tabulates weights that a masked model has no use for; we name the ones that matter."
+    logger = logging.getLogger("transformers.modeling_utils")
 
+    def is_other(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage() or ("MISMATCH" in record.getMessage() and not head_may_differ)
+
+    logger.addFilter(is_other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_other)
+
+# %% ../nbs/hub.ipynb #27ef24df
+def _is_run(folder: Path) -> bool:
+    return any(marker(folder, kind).is_file() for kind in ("run", "runs")) and not (folder / "config.json").exists()
+
+
+def checkpoint_at(name: PathLike) -> str:
+    "The name or folder that transformers is to load for `name`."
+    name = os.path.expanduser(name)
+    return str(Path(name) / "model") if name and _is_run(Path(name)) else name
+
+# %% ../nbs/hub.ipynb #87260add
 ENSEMBLE_FORMAT = 1
 
 
 def members_of(model: Any) -> list[str]:
     "The folders of the members, if `model` is the folder of an ensemble."
-    if not isinstance(model, str | Path) or not (file := marker(Path(model).expanduser(), "ensemble")).is_file():
+    if not isinstance(model, str | Path) or not (file := marker(Path(checkpoint_at(model)), "ensemble")).is_file():
         return []
     try:
         return [str(file.with_name(name)) for name in read_manifest(file, ENSEMBLE_FORMAT)["members"]]
@@ -86,7 +117,9 @@ class Hub:
 
     def load(self, auto_class: Any, name: PathLike, what: str, **kwargs: Any) -> Any:
         "`auto_class.from_pretrained(name)`, where `what` names the thing in an error."
-        name = str(Path(name).expanduser() if str(name).startswith("~") else name)
+        name = checkpoint_at(name)
+        if (path := Path(name)).name == "model" and _is_run(path.parent) and not path.exists():
+            raise MissingFileError(f"{path.parent} holds no model/ yet; finish its run, or give another model.")
         name = next(iter(members_of(name)), name)  # which share a tokenizer and an architecture
         given = {key: value for key, value in vars(self).items() if value is not None}
         try:
@@ -121,7 +154,23 @@ _POSITIONS_FOLLOW_PAD_ID = {
 
 def usable_length(config: Any) -> int | None:
     "The most tokens a row can have in this model, if it says."
-    positions = getattr(config, "max_position_embeddings", None)
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
     if positions and config.model_type in _POSITIONS_FOLLOW_PAD_ID:
-        return positions - config.pad_token_id - 1
+        pad_id = 1 if config.model_type == "mpnet" else config.pad_token_id or 0  # MPNet ignores its config's
+        return positions - pad_id - 1
     return positions
+
+# %% ../nbs/hub.ipynb #42e478a1
+def is_rotary(config: PretrainedConfig) -> bool:
+    "Whether `max_position_embeddings` can be raised without changing what the model computes."
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    kinds = {each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)}
+    rotates = bool(rope) or getattr(text, "position_embedding_type", None) == "rotary"
+    return rotates and not kinds & {"dynamic", "longrope"}
+
+
+def lengthen(config: PretrainedConfig, length: int) -> None:
+    "Make room in `config` for rows of `length` tokens, if it is that of a rotary model."
+    if is_rotary(config) and (limit := usable_length(config)) and length > limit:
+        config.get_text_config().max_position_embeddings += length - limit

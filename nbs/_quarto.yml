@@ -52,4 +52,4 @@ website:
           - section: shared
             contents:
               [lm.ipynb, main.ipynb, errors.ipynb, options.ipynb, folders.ipynb, hub.ipynb, progress.ipynb, rank.ipynb,
-               quiet_imports.ipynb, signals.ipynb, streams.ipynb]
+               portable.ipynb, quiet_imports.ipynb, signals.ipynb, streams.ipynb]

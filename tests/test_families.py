@@ -19,7 +19,7 @@ class CompareWithStock(Callback):
         x, y, model = self.xb[0].to(self.device), self.yb[0].to(self.device), self.hf_model
         extra = {"token_type_ids": self.segments_of(x)} if self.segments_of else {}
         self.stock_loss = model(
-            input_ids=x, attention_mask=(x != model.config.pad_token_id).long(), labels=y, **extra
+            input_ids=x, attention_mask=(x != self.model.vocab.pad_id).long(), labels=y, **extra
         ).loss
         self.trained = [p for p in model.parameters() if p.requires_grad]
         self.stock_grads = torch.autograd.grad(self.stock_loss, self.trained, allow_unused=True, materialize_grads=True)

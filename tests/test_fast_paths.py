@@ -140,3 +140,18 @@ def test_a_cuda_step_never_waits_for_the_device(tok, monkeypatch):
         assert tiny_learner(tok, device="cuda").pretrain("run", steps=8, cbs=modes).finished
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("slice_elements", [1, 1 << 21])
+def test_ties_are_hits_only_where_argmax_says_so(monkeypatch, slice_elements):
+    monkeypatch.setattr(deferred, "_SLICE_ELEMENTS", slice_elements)
+    decoder, features = torch.nn.Linear(3, 1500, bias=False), torch.eye(3).repeat(1500, 1)
+    decoder.weight.data.zero_()  # the first feature ties everything, the second within a slice, the third across two
+    decoder.weight.data[[600, 700], 1] = decoder.weight.data[[900, 1100], 2] = 1
+    targets = torch.arange(1500).repeat_interleave(3)
+    is_hit = decoder(features).argmax(1) == targets
+    assert targets[is_hit].tolist() == [0, 600, 900]
+    hits = [
+        deferred.DeferredLogits(features[rows], decoder).cross_entropy(targets[rows])[1] for rows in (is_hit, ~is_hit)
+    ]
+    assert hits == [3, 0]

@@ -128,7 +128,7 @@ class ShuffledSortedDL(SortedDL):
         random.setstate(global_state)
         self.stages, self._plan = Stages.of(dataset), kwargs.get("plan")
         self.max_tokens, self.asked_seq_len, self.seed, self.join = max_tokens, max_seq_len, seed, join
-        self.model_limit = kwargs.get("model_limit", self.vocab.max_length)
+        self.model_limit = kwargs["model_limit"] if "model_limit" in kwargs else self.vocab._limit_for(max_seq_len)
         self.passes_trained = self.passes_looked = 0
         self._n_inp, self._types = 1, {tuple: [Tensor, Tensor]}  # or fastai would make a batch to find out
         if any(isinstance(tfm, MLMTokensLabels) for tfm in (*self.before_batch.fs, *self.after_item.fs)):

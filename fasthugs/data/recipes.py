@@ -50,7 +50,7 @@ def vocab_and_options(cls: type, source: Any, tok: Any, keywords: dict[str, Any]
     options: Any = from_keywords(cls, keywords)
     check_paths(source, options.valid)
     vocab = Vocab.of(tok, hub)
-    check_length(options.max_seq_len or 0, vocab.max_length)
+    check_length(options.max_seq_len or 0, vocab._limit_for(options.max_seq_len))
     return vocab, options
 
 

@@ -37,28 +37,39 @@ class DeferredLogits:
         return linear(self.features, self.decoder)
 
 
+def _ranked(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    "Each row's logit in its column, its largest, and whether `argmax`, which is slow, would give that column."
+    chosen = logits.gather(1, columns)
+    rival = logits.scatter_(1, columns, -torch.inf).amax(1, keepdim=True)
+    logits.scatter_(1, columns, chosen)
+    is_first = chosen > rival
+    if len(tied := (chosen == rival).nonzero()[:, 0]):
+        is_first[tied] = logits[tied].argmax(1, keepdim=True) == columns[tied]
+    return chosen[:, 0], torch.maximum(chosen, rival)[:, 0], is_first[:, 0]
+
+
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, slices: list | None
     ) -> tuple[Tensor, Tensor]:
         width = max(_SLICE_ELEMENTS // len(features) // 512, 1) * 512
-        tops, answers, totals = [], [], []
+        tops, answers, leads, totals = [], [], [], []
         for start in range(0, len(weight), width):
             logits = product(
                 features, weight[start : start + width], None if bias is None else bias[start : start + width]
             )
-            answers.append(logits.gather(1, (targets[:, None] - start).clamp(0, logits.shape[1] - 1)))
-            tops.append(logits.amax(1))
+            answer, top, is_first = _ranked(logits, (targets[:, None] - start).clamp(0, logits.shape[1] - 1))
+            answers.append(answer)
+            tops.append(top)
+            leads.append(is_first)
             softmax = torch.softmax(logits, 1, out=logits)
             totals.append(tops[-1] - softmax.amax(1).log())
             if slices is not None:
                 slices.append((softmax, totals[-1]))
-        answer, total = (
-            torch.cat(answers, 1).gather(1, targets[:, None] // width)[:, 0],
-            torch.stack(totals).logsumexp(0),
-        )
-        hits = (answer >= torch.stack(tops).amax(0)).sum()
+        home = targets[:, None] // width  # the slice that holds each target
+        answer, total = torch.stack(answers, 1).gather(1, home)[:, 0], torch.stack(totals).logsumexp(0)
+        hits = (torch.stack(leads, 1).gather(1, home) & (torch.stack(tops, 1).argmax(1, keepdim=True) == home)).sum()
         ctx.mark_non_differentiable(hits)
         ctx.save_for_backward(features, weight, targets, total, *(tensor for pair in slices or () for tensor in pair))
         return (total - answer).mean(), hits

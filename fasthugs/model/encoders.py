@@ -84,8 +84,9 @@ def _bert_targets(base: Any, inputs: Inputs) -> Tensor:
 
 
 def _roberta_targets(base: Any, inputs: Inputs) -> Tensor:
-    "Its positions count on from the pad id."
-    return _bert_body(base, inputs, inputs.real.cumsum(1) * inputs.real + base.config.pad_token_id)
+    "Its positions count on from its config's pad id, which need not be the tokenizer's."
+    counted = inputs.ids != base.config.pad_token_id
+    return _bert_body(base, inputs, counted.cumsum(1) * counted + base.config.pad_token_id)
 
 
 def bert(hf_model: Any, inputs: Inputs) -> Tensor:

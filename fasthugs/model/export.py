@@ -15,13 +15,16 @@ from typing import Any
 
 import yaml
 from huggingface_hub import HfApi
+from transformers import PreTrainedModel
 
 from .. import __version__
 from ..errors import FasthugsError, first_line
-from ..folders import PathLike, claim, marker, updated_folder, write_json
+from ..folders import PathLike, check_ours, marker, write_json
 from ..hub import ENSEMBLE_FORMAT, without_weight_bars
 from .ensemble import Ensemble
+from .replacing import mark_as_model, replaced_export
 from .wrapper import WrappedModel
+from ..portable import add_older_keys, write_tokenizer
 
 # %% ../../nbs/model/export.ipynb #3cbda221
 def library_versions() -> dict[str, str]:
@@ -58,31 +61,51 @@ def model_card(model: WrappedModel, facts: Mapping[str, Any]) -> str:
     return "\n".join([*lines, *rows, ""])
 
 
+def _is_tied_in_name_only(hf_model: PreTrainedModel) -> bool:
+    "As LUKE and DeBERTa's newer head are. transformers 4 would believe the config, and overwrite the decoder."
+    decoder, says_so = hf_model.get_output_embeddings(), getattr(hf_model.config, "tie_word_embeddings", False)
+    return bool(says_so and decoder and decoder.weight is not hf_model.get_input_embeddings().weight)
+
+
+def _write_weights(model: WrappedModel, folder: Path) -> None:
+    weights, changes = model.hf_model.state_dict(keep_vars=True), {}
+    on_cpu = {id(weight): weight.detach().cpu() for weight in weights.values()}  # tied weights stay one tensor
+    state = model.origin.spare_weights | {name: on_cpu[id(weight)] for name, weight in weights.items()}
+    if _is_tied_in_name_only(model.hf_model):
+        state, changes = {name: weight.clone() for name, weight in state.items()}, {"tie_word_embeddings": False}
+    with without_weight_bars():
+        model.hf_model.save_pretrained(folder, state_dict=state)
+    add_older_keys(model.hf_model.config, folder, **changes)
+
+
+def _write_model(model: WrappedModel, folder: Path, facts: Mapping[str, object], max_length: int | None) -> None:
+    for name, content in (model.origin.spare_files or {}).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    _write_weights(model, folder)
+    tok = copy.copy(model.vocab.tok)
+    tok.model_max_length = max_length or model.max_length or tok.model_max_length
+    if model.uses_segments and "token_type_ids" not in tok.model_input_names:  # or pipelines would leave them out
+        tok.model_input_names = [*tok.model_input_names, "token_type_ids"]
+    write_tokenizer(tok, folder, model.vocab.hub)
+    (folder / "README.md").write_text(model_card(model, facts), encoding="utf-8")
+    mark_as_model(folder, {"format": 1, "versions": library_versions()})
+
+
 def save_pretrained(
     model: WrappedModel, path: PathLike, facts: Mapping[str, Any] | None = None, max_length: int | None = None
 ) -> Path:
     "Write safetensors, config, a tokenizer that truncates at `max_length`, and a card that lists `facts`."
     if isinstance(model, Ensemble):
-        folder, names = claim(path, "ensemble"), [f"member-{n}" for n in range(1, len(model.members) + 1)]
-        for name, member in zip(names, model.members):
-            save_pretrained(member, folder / name, max_length=max_length)
-        write_json(marker(folder, "ensemble"), {"format": ENSEMBLE_FORMAT, "members": names})
-        return Path(path)
-    with updated_folder(path, "model") as partial, without_weight_bars():
-        weights = model.hf_model.state_dict(keep_vars=True)
-        on_cpu = {id(weight): weight.detach().cpu() for weight in weights.values()}  # tied weights stay one tensor
-        model.hf_model.save_pretrained(
-            partial,
-            state_dict=model.origin.spare_weights | {name: on_cpu[id(weight)] for name, weight in weights.items()},
-        )
-        tok = copy.copy(model.vocab.tok)
-        tok.model_max_length = max_length or model.max_length or tok.model_max_length
-        if model.uses_segments and "token_type_ids" not in tok.model_input_names:  # or pipelines would leave them out
-            tok.model_input_names = [*tok.model_input_names, "token_type_ids"]
-            tok.init_kwargs = tok.init_kwargs | {"model_input_names": tok.model_input_names}
-        tok.save_pretrained(partial)
-        (partial / "README.md").write_text(model_card(model, facts or {}), encoding="utf-8")
-        write_json(marker(partial, "model"), {"format": 1, "versions": library_versions()})
+        names = [f"member-{n}" for n in range(1, len(model.members) + 1)]
+        with replaced_export(path, "ensemble") as partial:
+            for name, member in zip(names, model.members):
+                check_ours(Path(path) / name, "model")
+                _write_model(member, partial / name, {}, max_length)
+            write_json(marker(partial, "ensemble"), {"format": ENSEMBLE_FORMAT, "members": names})
+    else:
+        with replaced_export(path, "model") as partial:
+            _write_model(model, partial, facts or {}, max_length)
     return Path(path)
 
 

@@ -6,12 +6,15 @@
 __all__ = ['FAMILIES', 'Family', 'family_of', 'is_untouched', 'layers_of', 'parameter_groups']
 
 # %% ../../nbs/model/families.ipynb #a7203fa9
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from ..errors import FasthugsError, warn
 from .encoders import Inputs, bert, bert_classifier, modernbert, roberta, roberta_classifier
 
 # %% ../../nbs/model/families.ipynb #e967a5fd
@@ -56,6 +59,34 @@ def is_untouched(hf_model: Any) -> bool:
         ):
             return False
     return not getattr(hf_model.config, "is_decoder", False)
+
+# %% ../../nbs/model/families.ipynb #379e4b85
+_OBSTACLES = {
+    "perceiver": "always answers at its full length, not at the tokens of a row; choose another architecture",
+    "reformer": "trains only on rows that fill its chunks exactly; choose another, such as Longformer or ModernBERT",
+}
+_SEE_PADDING = {"convbert", "fnet", "funnel", "mobilebert", "nystromformer", "yoso"}
+
+
+def _obstacle(hf_model: PreTrainedModel) -> str | None:
+    config = hf_model.config
+    if config.model_type == "xmod" and config.default_language is None:
+        return "has an adapter for each language, and none is chosen; set default_language in its config"
+    if config.model_type == "mra" and getattr(sys.modules[type(hf_model).__module__], "mra_cuda_kernel", ...) is None:
+        return "has no attention at all without its CUDA kernel; choose another architecture"
+    return _OBSTACLES.get(config.model_type)
+
+
+def check_architecture(hf_model: PreTrainedModel) -> None:
+    "Refuse an architecture that cannot be trained here, and warn of one whose loss depends on padding."
+    config = hf_model.config
+    if obstacle := _obstacle(hf_model):
+        raise FasthugsError(f"This {config.model_type} model {obstacle}.")
+    if config.model_type in _SEE_PADDING and getattr(config, "trigram_input", True):  # MobileBERT's way of seeing it
+        warn(
+            f"A {config.model_type} model sees the padding of a row, so its loss depends a little on the batch; "
+            "compare figures only at the same batch size."
+        )
 
 # %% ../../nbs/model/families.ipynb #9679bbe6
 def layers_of(hf_model: Any) -> list[nn.Module]:

@@ -6,10 +6,13 @@
 __all__ = ['vocabulary_weights', 'grow_for_new_words']
 
 # %% ../../nbs/model/growing.ipynb #7c85b2f9
+import copy
+from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ..text.extend import EXTENSION_KEY
 from ..text.vocab import Vocab
@@ -17,27 +20,50 @@ from ..text.vocab import Vocab
 # %% ../../nbs/model/growing.ipynb #6329cfa7
 def vocabulary_weights(hf_model: Any) -> list[nn.Parameter]:
     "The parameters with a row for each token. Heads keep their bias in different places, so it is found by its size."
-    size, decoder = hf_model.config.vocab_size, hf_model.get_output_embeddings()
+    size, decoder = hf_model.config.get_text_config().vocab_size, hf_model.get_output_embeddings()
     in_base = {id(p) for p in hf_model.base_model.parameters()}
     biases = [p for p in hf_model.parameters() if p.shape == (size,) and id(p) not in in_base]
     found = [hf_model.get_input_embeddings().weight, *([decoder.weight, *biases] if decoder else [])]
     return list({id(p): p for p in found if len(p) == size}.values())
 
+# %% ../../nbs/model/growing.ipynb #b213dc94
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    return dict(chain(module.named_parameters(remove_duplicate=False), module.named_buffers(remove_duplicate=False)))
+
+
+def _token_axes(hf_model: PreTrainedModel) -> list[tuple[Tensor, int]]:
+    "Each tensor that has an entry for every token, with the axis along which it has them."
+    config = copy.deepcopy(hf_model.config)
+    config.get_text_config().vocab_size += 1
+    with torch.device("meta"):  # a class of the user's may take other arguments
+        larger = _tensors(type(hf_model)(config)) if type(hf_model).__module__.startswith("transformers.") else {}
+    found: dict[int, tuple[Tensor, int]] = {id(weight): (weight, 0) for weight in vocabulary_weights(hf_model)}
+    for name, tensor in _tensors(hf_model).items():
+        for axis, (size, grown) in enumerate(zip(tensor.shape, larger.get(name, tensor).shape)):
+            if size + 1 == grown == config.get_text_config().vocab_size:
+                found[id(tensor)] = tensor, axis
+    return list(found.values())
+
 
 @torch.no_grad()
 def grow_for_new_words(hf_model: Any, vocab: Vocab, known: int | None = None) -> None:
     "Start a row for each added word beyond the `known` tokens that the model was trained with."
-    size = hf_model.config.vocab_size
+    config = hf_model.config.get_text_config()
+    size, added = config.vocab_size, max(vocab.size - config.vocab_size, 0)
     record = vocab.tok.init_kwargs.get(EXTENSION_KEY, {"pieces": {}})["pieces"]
     new = {int(index): pieces for index, pieces in record.items() if int(index) >= (known or size)}
     if not new or any(index not in new for index in range(size, vocab.size)):
         return
     # In place, which keeps every tie; `resize_token_embeddings` damages DeBERTa's newer head.
-    for weight in vocabulary_weights(hf_model):
-        weight.data = torch.cat([weight.data, weight.new_zeros(max(vocab.size - size, 0), *weight.shape[1:])])
+    for tensor, axis in _token_axes(hf_model):
+        rows = tensor.data.movedim(axis, 0)
+        rows = torch.cat([rows, rows.new_zeros(added, *rows.shape[1:])])
         for index, pieces in sorted(new.items()):
-            weight[index] = weight[pieces].mean(0)
-    embeddings, decoder = hf_model.get_input_embeddings(), hf_model.get_output_embeddings()
-    hf_model.config.vocab_size = embeddings.num_embeddings = len(embeddings.weight)
-    if decoder:  # a classifier has none
-        decoder.out_features = len(decoder.weight)
+            rows[index] = rows[pieces].mean(0)
+        tensor.data = rows.movedim(0, axis).contiguous()
+    config.vocab_size += added
+    for module in hf_model.modules():
+        if isinstance(module, nn.Embedding):
+            module.num_embeddings = len(module.weight)
+        elif isinstance(module, nn.Linear):
+            module.out_features, module.in_features = module.weight.shape

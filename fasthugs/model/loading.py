@@ -6,24 +6,31 @@
 __all__ = ['Origin', 'output_layer', 'load_model', 'start_at_frequencies']
 
 # %% ../../nbs/model/loading.ipynb #3e95a58f
-import copy
 import hashlib
-import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSequenceClassification, PretrainedConfig
+from transformers import (
+    AutoModel,
+    AutoModelForMaskedLM,
+    AutoModelForSequenceClassification,
+    PretrainedConfig,
+    PreTrainedModel,
+)
 
 from ..errors import FasthugsError, warn
-from ..hub import Hub
-from .growing import grow_for_new_words, vocabulary_weights
+from ..hub import Hub, checkpoint_at, without_load_report
+from .families import check_architecture
+from .fitting import config_for, fit_to_tokenizer
+from .growing import vocabulary_weights
 from .presets import preset_named
+from .sentence import module_files
 from ..text.extend import EXTENSION_KEY
 from ..text.labels import Labels
 from ..text.vocab import Vocab
@@ -39,26 +46,12 @@ class Origin:
     weights_hash: str | None = None  # None for a model that the user built
     spare_weights: dict[str, Tensor] = field(default_factory=dict, repr=False)  # untrained here, but part of the export
     has_new_head: bool = False  # a classifier's, on a pretrained encoder
+    spare_files: Mapping[str, bytes] | None = field(default=None, repr=False)  # also for the export, by their paths
 
     @property
     def is_random(self) -> bool:
         "Whether the weights were drawn here."
         return self.weights_hash == "random"
-
-
-@contextmanager
-def _without_load_report(head_may_differ: bool = False) -> Iterator[None]:
-    "transformers tabulates weights that a masked model has no use for; we name the ones that matter."
-    logger = logging.getLogger("transformers.modeling_utils")
-
-    def is_other(record: logging.LogRecord) -> bool:
-        return "LOAD REPORT" not in record.getMessage() or ("MISMATCH" in record.getMessage() and not head_may_differ)
-
-    logger.addFilter(is_other)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_other)
 
 
 def _hash_of(hf_model: nn.Module, skipped: set[str]) -> str:
@@ -74,10 +67,23 @@ def _hash_of(hf_model: nn.Module, skipped: set[str]) -> str:
 _LOADING = {"dtype": torch.float32, "use_kernels": False, "output_loading_info": True}
 
 
+# What checkpoints hold as a rule, and a model does without: other heads of pretraining, and old buffers.
+_ROUTINE = r"pooler|seq_relationship|sop_classifier|position_ids|token_type_ids|inv_freq"
+_PRETRAINING_HEADS = r"^(cls|head|decoder|(\w+_)?(head|predictions)|vocab_\w+|pred_layer)\.|final_logits_bias"
+
+
+def _listed(keys: list[str]) -> str:
+    return ", ".join(keys[:8]) + (f" and {len(keys) - 8} more" if len(keys) > 8 else "")
+
+
 def _warn_of_missing(name: str, missing: list[str]) -> None:
     if missing:
-        listed = ", ".join(missing[:8]) + (f" and {len(missing) - 8} more" if len(missing) > 8 else "")
-        warn(f"{name} lacks these weights, which start at random, so expect a high loss at first: {listed}.")
+        warn(f"{name} lacks these weights, which start at random, so expect a high loss at first: {_listed(missing)}.")
+
+
+def _warn_of_unused(name: str, unexpected: Iterable[str], routine: str) -> None:
+    if unused := sorted(key for key in unexpected if not re.search(routine, key)):
+        warn(f"{name} has weights that this model does not use, and that an export will lack: {_listed(unused)}.")
 
 
 def output_layer(classifier: Any) -> Any:
@@ -89,7 +95,7 @@ def _pretrained_classifier(name: str, hub: Hub, labels: Labels) -> tuple[Any, Or
     config = hub.config(name)
     known = Labels.in_config(config)
     labels.write_to(config)
-    with _without_load_report(head_may_differ=True):
+    with without_load_report(head_may_differ=True):
         hf_model, report = hub.load(
             AutoModelForSequenceClassification, name, "encoder", config=config, ignore_mismatched_sizes=True, **_LOADING
         )
@@ -99,12 +105,24 @@ def _pretrained_classifier(name: str, hub: Hub, labels: Labels) -> tuple[Any, Or
         nn.init.zeros_(output_layer(hf_model).bias)
     in_head = {key for key, _ in hf_model.named_parameters() if not key.startswith(hf_model.base_model_prefix)}
     _warn_of_missing(name, sorted(key for key in new - in_head if "pooler" not in key))
+    _warn_of_unused(name, report["unexpected_keys"], f"{_ROUTINE}|{_PRETRAINING_HEADS}")
     return hf_model, Origin(name, True, hub.revision, _hash_of(hf_model, new | in_head), has_new_head=known != labels)
 
 
+def _with_stored_head(name: str, hub: Hub) -> tuple[PreTrainedModel, dict[str, set[str]]]:
+    "DeBERTa has two kinds of head, and most of its configs are older than the key that says which."
+    hf_model, report = hub.load(AutoModelForMaskedLM, name, "masked language model", **_LOADING)
+    if hf_model.config.model_type in ("deberta", "deberta-v2") and report["missing_keys"]:
+        other_head = "lm_predictions." if hf_model.config.legacy else "cls.predictions."
+        if any(key.startswith(other_head) for key in report["unexpected_keys"]):
+            legacy = not hf_model.config.legacy
+            return hub.load(AutoModelForMaskedLM, name, "masked language model", legacy=legacy, **_LOADING)
+    return hf_model, report
+
+
 def _pretrained(name: str, hub: Hub) -> tuple[Any, Origin]:
-    with _without_load_report():
-        hf_model, report = hub.load(AutoModelForMaskedLM, name, "masked language model", **_LOADING)
+    with without_load_report():
+        hf_model, report = _with_stored_head(name, hub)
         spare = {}
         if any("pooler" in key for key in report["unexpected_keys"]):  # classifiers start from it
             base, base_report = hub.load(AutoModel, name, "model", **_LOADING)
@@ -115,24 +133,12 @@ def _pretrained(name: str, hub: Hub) -> tuple[Any, Origin]:
             }
             spare = {f"{hf_model.base_model_prefix}.{key}": weight.clone() for key, weight in pooler.items()}
     _warn_of_missing(name, missing := sorted(report["missing_keys"]))
+    _warn_of_unused(name, report["unexpected_keys"], _ROUTINE)
     return hf_model, Origin(name, True, hub.revision, _hash_of(hf_model, set(missing)), spare)
 
 
 def _from_scratch(config: Any, vocab: Vocab, hub: Hub, labels: Labels | None) -> Any:
-    config, tok = copy.deepcopy(config), vocab.tok
-    config.vocab_size = vocab.size
-    opening, closing = (next(iter(part), None) for part in vocab.frame.single)
-    ids = {
-        "pad": tok.pad_token_id,
-        "mask": tok.mask_token_id,
-        "bos": opening,
-        "cls": opening,
-        "eos": closing,
-        "sep": closing,
-    }
-    for role, token_id in ids.items():
-        if role == "pad" or getattr(config, f"{role}_token_id", None) is not None:
-            setattr(config, f"{role}_token_id", token_id)
+    config = config_for(config, vocab)
     if labels:
         labels.write_to(config)
     try:
@@ -147,31 +153,19 @@ def _from_scratch(config: Any, vocab: Vocab, hub: Hub, labels: Labels | None) ->
         ) from error
 
 # %% ../../nbs/model/loading.ipynb #32bdc692
-def _own_pieces(name: str, vocab: Vocab, hub: Hub) -> dict[str, int] | None:
-    "The vocabulary that came with the checkpoint `name`."
-    if name == vocab.name and EXTENSION_KEY not in vocab.tok.init_kwargs:
-        return vocab.pieces
-    try:
-        return Vocab(name, hub).pieces if name else None
-    except FasthugsError:
-        return None
+def _is_untrained(model: PreTrainedModel) -> bool:
+    is_marked = "_use_kernels" in vars(model) or any("_is_hf_initialized" in vars(p) for p in model.parameters())
+    norms = [p for name, p in model.named_parameters() if "norm" in name.lower()]
+    return not is_marked and all(p.min() == p.max() for p in norms)
 
 
-def _fit(hf_model: Any, vocab: Vocab, own: dict[str, int] | None) -> None:
-    mend = "use the model's own tokenizer (extend_tokenizer adds words to it), or train from random weights"
-    if own and any(vocab.pieces.get(piece) != index for piece, index in own.items()):
-        raise FasthugsError(f"The tokenizer does not fit {hf_model.name_or_path}, whose vocabulary is another; {mend}.")
-    grow_for_new_words(hf_model, vocab, known=len(own) if own else None)
-    if vocab.size > hf_model.config.vocab_size:
-        raise FasthugsError(
-            f"The tokenizer has {vocab.size:,} tokens and the model's vocabulary has {hf_model.config.vocab_size:,}, "
-            f"so they do not fit; {mend}."
-        )
-    if getattr(hf_model.config, "pad_token_id", None) not in (None, vocab.pad_id):
-        raise FasthugsError(
-            f"The tokenizer pads with id {vocab.pad_id} and the model with {hf_model.config.pad_token_id}, "
-            f"so they do not fit; set pad_token_id in its config, or {mend}."
-        )
+def _adopted(model: PreTrainedModel) -> Origin:
+    "The origin of a model that the user built, whose weights are widened if they are in half precision."
+    if any(p.dtype in (torch.float16, torch.bfloat16) for p in model.parameters()):
+        model.float()  # most steps are too small to change a half-precision weight
+    if _is_untrained(model):
+        model.name_or_path = ""  # so that it still counts as new once it has trained a little
+    return Origin(str(model.name_or_path), bool(model.name_or_path))
 
 
 def _check_built(model: Any, labels: Labels | None) -> None:
@@ -182,7 +176,7 @@ def _check_built(model: Any, labels: Labels | None) -> None:
                 f"The model has {model.config.num_labels} outputs; set num_labels to {len(labels.names)}."
             )
         labels.write_to(model.config)
-    elif labels or not is_model or model.get_output_embeddings() is None:
+    elif labels or not is_model or not (type(model).__name__.endswith("ForMaskedLM") or model.get_output_embeddings()):
         raise FasthugsError(
             f"model is a {type(model).__name__}; give a name, a folder, a config or a model from "
             f"{'AutoModelForSequenceClassification' if labels else 'AutoModelForMaskedLM'}."
@@ -213,14 +207,17 @@ def load_model(
         name = str(model) if isinstance(model, str | os.PathLike) else ""
         if (preset := preset_named(model)) or isinstance(model, PretrainedConfig) or (name and not pretrained):
             config = preset.config() if preset else hub.config(name) if name else model
-            hf_model = _from_scratch(config, vocab, hub, labels)
+            check_architecture(hf_model := _from_scratch(config, vocab, hub, labels))
             return preset.start(hf_model) if preset else hf_model, Origin(name, False, hub.revision, "random")
         if name:
+            name = checkpoint_at(name)
             hf_model, origin = _pretrained_classifier(name, hub, labels) if labels else _pretrained(name, hub)
         else:
             _check_built(model, labels)
-            hf_model, origin = model, Origin(str(model.name_or_path), bool(model.name_or_path))
-        _fit(hf_model, vocab, _own_pieces(origin.name, vocab, hub))
+            hf_model, origin = model, _adopted(model)
+        check_architecture(hf_model)
+        fit_to_tokenizer(hf_model, vocab, origin.name, hub)
+    origin.spare_files = module_files(origin.name, hub) if origin.pretrained else None
     return hf_model, origin
 
 # %% ../../nbs/model/loading.ipynb #47229eb4

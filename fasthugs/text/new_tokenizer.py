@@ -20,6 +20,7 @@ from ..errors import FasthugsError, warn
 from ..folders import PathLike, check_ours, claim, updated_folder, write_json, writing_to
 from ..hub import Hub
 from ..options import check_choice, check_counts
+from ..portable import write_tokenizer
 from .documents import texts_of
 from .long_texts import training_parts
 from .sources import read_documents
@@ -96,7 +97,7 @@ def _trained(texts: Iterator[str], vocab_size: int, kind: str, lowercase: bool) 
 def save_tokenizer(tok: Any, path: PathLike) -> None:
     "`tok.save_pretrained(path)`, but never into a folder that is not ours."
     with updated_folder(path, "tokenizer") as partial:
-        tok.save_pretrained(partial)
+        write_tokenizer(tok, partial, Hub())
 
 
 def _kept(folder: Path, texts: Iterator[str], settings: dict[str, Any]) -> Any:

@@ -17,7 +17,7 @@ import numpy as np
 from transformers import AutoTokenizer
 
 from ..errors import FasthugsError
-from ..hub import Hub, members_of, usable_length
+from ..hub import Hub, is_rotary, members_of, usable_length
 from .documents import Document, Pair, texts_of
 from .framing import Frame
 from .literal import AnyLiteralTokenizer, LiteralPythonTokenizer, LiteralTokenizer, definition
@@ -126,6 +126,11 @@ class Vocab:
     def _max_length(self) -> int | None:
         limit = usable_length(self._config) if self.has_model else None
         return limit or (self.tok.model_max_length if self.tok.model_max_length < 1e9 else None)
+
+    def _limit_for(self, asked: int | None) -> int | None:
+        "`max_length`, or the longer rows that are `asked` of a rotary model."
+        is_longer = asked and self.max_length and asked > self.max_length
+        return asked if is_longer and self.has_model and is_rotary(self._config) else self.max_length
 
     @cached_property
     def fingerprint(self) -> str:

@@ -18,7 +18,7 @@ from torch import Tensor
 from ..data.loader import ShuffledSortedDL, check_length
 from ..errors import FasthugsError
 from ..folders import PathLike
-from ..hub import Hub, members_of
+from ..hub import Hub, checkpoint_at, lengthen, members_of
 from ..model.deferred import DeferredLogits
 from ..model.ensemble import Ensemble
 from ..model.export import push_to_hub, save_pretrained
@@ -51,7 +51,7 @@ class EncoderLearner(ResumableLearner):
         suits_muon = not model.origin.pretrained and "splitter" not in kwargs and len(layer_groups(model)) > 2
         defaults: dict[str, Any] = {
             "opt_func": Muon if suits_muon else AdamW,
-            "lr": default_lr(model.origin.pretrained, model.hf_model.config.hidden_size),
+            "lr": default_lr(model.origin.pretrained, model.hf_model.config.get_text_config().hidden_size),
             "splitter": layer_groups,
             "train_bn": False,  # or fastai would go on training the norms of frozen layers
         }
@@ -160,7 +160,9 @@ def layer_groups(model: WrappedModel) -> list[list[torch.nn.Parameter]]:
 # %% ../../nbs/train/base_learner.ipynb #5dbd59f7
 def model_for(dls: Any, vocab: Vocab, model: Any, pretrained: bool, fast: bool, hub: Hub) -> WrappedModel:
     "`model`, loaded and wrapped for `dls`: a classifier if they have labels, an ensemble if it is the folder of one."
-    is_own, labels = model is None or str(model) == vocab.name, getattr(dls.train, "labels", None)
+    is_own = model is None or isinstance(model, str | Path) and checkpoint_at(model) == checkpoint_at(vocab.name)
+    labels, loaders = getattr(dls.train, "labels", None), [dl for dl in dls.loaders if isinstance(dl, ShuffledSortedDL)]
+    asked = max((dl.asked_seq_len or 0 for dl in loaders), default=0)
     hub = Hub(
         hub.revision or (vocab.hub.revision if is_own else None),
         vocab.hub.token if hub.token is None else hub.token,
@@ -169,14 +171,14 @@ def model_for(dls: Any, vocab: Vocab, model: Any, pretrained: bool, fast: bool, 
 
     def wrapped(model: Any) -> WrappedModel:
         hf_model, origin = load_model(model, vocab, pretrained, hub, getattr(dls.train, "seed", 0), labels)
+        lengthen(hf_model.config, asked)
         if labels:
             return ClassifierModel(hf_model, vocab, labels, origin=origin, fast=fast)
         return MLMModel(hf_model, vocab, origin, fast=fast)
 
     members = members_of(vocab.name if is_own else model) if pretrained else []
     result = Ensemble(list(map(wrapped, members))) if members else wrapped(model)
-    for dl in dls.loaders:
-        if isinstance(dl, ShuffledSortedDL):  # sized for the tokenizer's own model, which need not be this one
-            check_length(dl.asked_seq_len or 0, result.max_length)
-            dl.model_limit = result.max_length
+    check_length(asked, result.max_length)
+    for dl in loaders:  # sized for the tokenizer's own model, which need not be this one
+        dl.model_limit = result.max_length
     return result

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from fastai.callback.progress import CSVLogger, ProgressCallback
 from fastai.callback.tracker import TrackerCallback
 from fastai.learner import replacing_yield
@@ -28,12 +29,13 @@ from .checkpoints import CheckpointFolder, Checkpointing, generator_states, set_
 from .devices import MixedPrecision, choose_device, choose_precision
 from .hogwild import Hogwild
 from .logs import RunLog
+from .loop import ResumableLearner
 from .muon import Muon
 from .optimizer import AdamW
 from .pruning import MagnitudePruning
 from .run_folder import RunFolder, check_model_is_safe, resolved_config
 from .schedule import RunLength, Schedule
-from .settings import CONTINUED, FROM_SCRATCH, RunSettings, in_seconds
+from .settings import CONTINUED, FROM_SCRATCH, RunSettings, default_lr, in_seconds
 from .state import RunCallback
 from .stepping import SafeStep, TokenAccumulation
 from .stopping import StopOnSignal, ValidateEvery
@@ -77,6 +79,19 @@ def _resolved(learn: Any, settings: RunSettings, folder: Path) -> RunSettings:
         device=str(settings.device),
         time_limit=settings.time_limit and in_seconds(settings.time_limit),
     )
+
+
+def _keep_first_recipe(learn: ResumableLearner, folder: Path) -> None:
+    "A model built from a checkpoint's config counted as pretrained in 0.1.0; a run that began so goes on so."
+    origin, config, file = learn.model.origin, learn.hf_model.config, folder / "config.yml"
+    if origin.pretrained or origin.is_random or not config.name_or_path or not file.exists():
+        return
+    if (began := yaml.safe_load(file.read_bytes())).get("scratch") is False:
+        learn.model.origin = replace(origin, name=config.name_or_path, pretrained=True)
+        if learn.opt_func is Muon and began.get("optimizer") != "muon":
+            learn.opt_func = AdamW
+        if learn.lr == default_lr(False, config.get_text_config().hidden_size):
+            learn.lr = began.get("lr", learn.lr)
 
 
 def _callbacks(out: Any, settings: RunSettings) -> list[RunCallback]:
@@ -169,6 +184,7 @@ def run(learn: Any, out: PathLike, settings: RunSettings, cbs: Any = None) -> No
     if settings.device != "auto":
         learn.dls.to(choose_device(settings.device))
     learn.place_model()
+    _keep_first_recipe(learn, folder)
     settings = _resolved(learn, settings, folder)
     ours, extra = (
         [*_callbacks(folder, settings), RunFolder(folder, resolved_config(learn, settings))],
