@@ -18,7 +18,14 @@ from hypothesis import strategies as st
 from fasthugs.lm import FasthugsError, FasthugsWarning, fix_html, read_documents
 from fasthugs.text.documents import MAX_DOCUMENT_CHARS
 
-DOCS = ["Café, crème; “brûlée” costs €5.", "null", "NA", 'She said "no"\nand left.', "007", "=SUM(A1) is\ttext, too"]
+DOCS = [
+    "Café, crème; “brûlée” costs €5, à côté de l’hôtel où j’ai dîné.",
+    "null",
+    "NA",
+    'She said "no"\nand left.',
+    "007",
+    "=SUM(A1) is\ttext, too",
+]
 LINES = [doc for doc in DOCS if "\n" not in doc]
 
 
@@ -144,14 +151,54 @@ def test_a_document_beyond_the_limit_is_refused():
         ("a.csv", b"id,text\n1,one\n2,too,many\n3,two"),
         ("a.csv", b"id,text\n1,one\n2\n3,two"),
         ("a.csv", b'id,text\n1,one\n2,"open\n3,two'),
-        ("a.txt", b"\xef\xbb\xbfone\n\nbad \xff byte\ntwo"),
+        ("a.jsonl", b'{"text": "one"}\n\n{"text": "x", "y": ' + b"[" * 5000 + b"]" * 5000 + b'}\n{"text": "two"}'),
+        ("a.jsonl", b'{"text": "one"}\n\n{"text": "x", "y": ' + b"9" * 5000 + b'}\n{"text": "two"}'),
+        ("a.jsonl", b'{"text": "one"}\n\n{"text": [5, ' + b"9" * 30 + b']}\n{"text": "two"}'),
     ],
+    ids=lambda value: str(value[:45]),
 )
 def test_a_broken_record_is_named_or_counted(name, content):
     with pytest.raises(FasthugsError, match=f"{name}, line 3: .*skip_broken"):
         read(name, content)
     with pytest.warns(FasthugsWarning, match="Skipped 1 broken"):
         assert read(name, content, skip_broken=True) == ["one", "two"]
+
+
+def test_a_stray_byte_is_announced_and_then_named_by_its_line():
+    content = b"\xef\xbb\xbfone\n\nbad \xff byte\ntwo"
+    with pytest.warns(FasthugsWarning, match="not valid UTF-8.*'utf-8' names the lines"):
+        read("a.txt", content)
+    with pytest.raises(FasthugsError, match="a.txt, line 3: .*skip_broken"):
+        read("a.txt", content, encoding="utf-8")
+    with pytest.warns(FasthugsWarning, match="Skipped 1 broken"):
+        assert read("a.txt", content, encoding="utf-8", skip_broken=True) == ["one", "two"]
+
+
+@pytest.mark.parametrize(
+    "text, encoding",
+    [
+        ("Příliš žluťoučký kůň úpěl ďábelské ódy, a děti šly ráno do školy přes řeku.", "cp1250"),
+        ("Sabah erkenden kalktık, çayımızı içtik ve güneş doğarken dağa doğru yürüdük.", "cp1254"),
+        ("今日は天気がとても良いので、友達と公園へ散歩に行きました。", "shift_jis"),
+    ],
+)
+def test_other_code_pages_are_guessed(text, encoding):
+    with pytest.warns(FasthugsWarning, match="guessed"):
+        assert read("a.txt", text.encode(encoding)) == [text]
+
+
+def test_compression_is_told_by_content_and_damage_gets_a_sentence():
+    text = " ".join(map(str, range(9999))).encode()
+    assert read("unpacked.txt.gz", b"one") == read("packed.txt", gzip.compress(b"one")) == ["one"]
+    assert read("a.txt.zst", b"\x50\x2a\x4d\x18\0\0\0\0" + pa.compress(b"one", "zstd", asbytes=True)) == ["one"]
+    for packed in (
+        gzip.compress(text),
+        bz2.compress(text),
+        lzma.compress(text),
+        pa.compress(text, "zstd", asbytes=True),
+    ):
+        with pytest.raises(FasthugsError, match="Could not read"):
+            read("a.txt", packed[:10] + b"\xff" * 50 + packed[60:])
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl", "a.bin", "a.parquet", "a.xlsx", "a.arrow"])

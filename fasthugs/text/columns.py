@@ -7,12 +7,14 @@ __all__ = ['SAMPLE_ROWS', 'ColumnError', 'plain_name', 'has_text_name', 'wordine
 
 # %% ../../nbs/text/columns.ipynb #9d6cfbf7
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from statistics import mean
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import FasthugsError, suggestion
 from .documents import Labelled, Pair, Reading
+from .nested import LISTS, Steps, follow, strings_in
 from .options import Column
 
 # %% ../../nbs/text/columns.ipynb #a322a157
@@ -34,18 +36,33 @@ def plain_name(name: Any) -> str:
     return re.sub(r"[\s_\-]+", "", str(name)).casefold()
 
 
+def _position(column: Column, width: int) -> int | None:
+    return int(column) if re.fullmatch(r"[0-9]{1,9}", str(column)) and int(column) < width else None
+
+
 def _matches(names: Sequence[Any], column: Column) -> list[int]:
     exact = [i for i, name in enumerate(names) if name == column]
-    return exact or [i for i, name in enumerate(names) if plain_name(name) == plain_name(column)]
+    if exact or (isinstance(column, int) and 0 <= column < len(names)):
+        return exact
+    spelling = str if re.fullmatch(r"-[0-9]+", str(column)) else plain_name  # which would drop the sign
+    return [i for i, name in enumerate(names) if spelling(name) == spelling(column)]
+
+
+def _is_usual(name: object) -> bool:
+    return any(plain_name(name) in group for group in _USUAL_NAMES)
 
 
 def has_text_name(names: Sequence[Any], reading: Reading) -> bool:
     "Whether `names` could be the header that is looked for."
-    if wanted := reading.options.columns:
-        return all(_matches(names, column) for column in wanted)
-    if reading.label_cols and all(_matches(names, column) for column in reading.label_cols):
+
+    def named(columns: Sequence[Column]) -> list[Column]:  # a position is no evidence: any row may have that number
+        return [column for column in columns if _position(column, len(names)) is None]
+
+    if wanted := named(reading.options.columns):
+        return all(_matches(names, column) or _matches(names, str(column).split(".")[0]) for column in wanted)
+    if (labels := named(reading.label_cols)) and all(_matches(names, column) for column in labels):
         return True
-    return any(plain_name(name) in group for name in names for group in _USUAL_NAMES)
+    return any(map(_is_usual, names))
 
 
 def wordiness(cell: Any) -> float:
@@ -58,55 +75,136 @@ def wordiness(cell: Any) -> float:
         len(re.findall("[\u0e00-\u109f\u3040-\u9fff]", start)) / 2,
     )
 
-# %% ../../nbs/text/columns.ipynb #103fb6dc
-def _named_column(names: Sequence[Any], column: Column, source: str, keyword: str) -> int:
+# %% ../../nbs/text/columns.ipynb #6c72e272
+Sample = Sequence[Sequence[object]]
+
+
+class Field(NamedTuple):
+    "A column, and the path inside its cells if they are nested."
+
+    position: int
+    steps: Steps = ()
+
+
+def _nested_strings(names: Sequence[object], sample: Sample) -> dict[str, list[str]]:
+    "The strings inside the objects and lists of `sample`, by path."
+    found: dict[str, list[str]] = {}
+    for row in sample:
+        for name, cell in zip(names, row):
+            for path, text in () if isinstance(cell, str) else strings_in(cell, str(name)):
+                found.setdefault(path, []).append(text)
+    return found
+
+
+def _path_field(names: Sequence[object], sample: Sample, column: str) -> Field | None:
+    steps = tuple(column.split("."))
+    for size in range(min(len(steps) - 1, 8), 0, -1):
+        for position in _matches(names, ".".join(steps[:size])):
+            cells = [row[position] for row in sample if position < len(row) and row[position] is not None]
+            for cell in cells:
+                with suppress(TypeError):
+                    if isinstance(cell, (Mapping, *LISTS)) and len(cell) and follow(cell, {0: steps[size:]}, 1):
+                        return Field(position, steps[size:])
+            if all(isinstance(cell, LISTS) and not len(cell) for cell in cells):  # nothing yet to check the path by
+                return Field(position, steps[size:])
+    return None
+
+
+def _named_field(names: Sequence[object], sample: Sample, column: Column, source: str, keyword: str) -> Field:
     found = _matches(names, column)
-    if not found and str(column).isdigit() and int(column) < len(names):
-        return int(column)
     if len(found) > 1:
         raise ColumnError(
             f"{source} has {len(found)} columns named {column!r}; give {keyword} as a position, counted from 0."
         )
-    if not found:
-        hint = suggestion(str(column), map(str, names))
-        raise ColumnError(f"{source} has no column {column!r}{hint}; set {keyword} to one of {_listed(names)}.")
-    return found[0]
+    if (position := found[0] if found else _position(column, len(names))) is not None:
+        return Field(position)
+    if field := _path_field(names, sample, str(column)):
+        return field
+    known, shown = (
+        [*map(str, names), *_nested_strings(names, sample)],
+        column if len(str(column)) < 80 else f"{column!s:.80}...",
+    )
+    raise ColumnError(
+        f"{source} has no column {shown!r}{suggestion(str(shown), known)}; set {keyword} to one of {_listed(known)}."
+    )
 
 
-def _listed(names: Sequence[Any]) -> str:
-    return ", ".join(repr(str(name)[:40]) for name in names)
+def _listed(names: Sequence[object]) -> str:
+    return ", ".join(repr(str(name)[:60]) for name in names[:40]) + ", ..." * (len(names) > 40)
+
+# %% ../../nbs/text/columns.ipynb #c8343e45
+def _refuse_nested_prose(names: Sequence[object], sample: Sample, chosen: int | None, source: str) -> None:
+    cells = [row[chosen] for row in sample if chosen is not None and chosen < len(row)]
+    are_pairs = any(isinstance(cell, LISTS) for cell in cells) and all(
+        isinstance(cell, LISTS) and len(cell) == 2 and isinstance(cell[0], str) for cell in cells if cell is not None
+    )
+    are_nested = not are_pairs and any(
+        isinstance(cell, (Mapping, *LISTS)) and any(strings_in(cell, "")) for cell in cells[:1]
+    )
+    if chosen is not None and not are_nested and (len(names) == 1 or _is_usual(names[chosen])):
+        return
+    words = mean(map(wordiness, cells or [""]))
+    inside = {path: mean(map(wordiness, texts)) for path, texts in _nested_strings(names, sample).items()}
+    better = [
+        path
+        for path, count in inside.items()
+        if count >= max(2, words) or (_is_usual(path.rpartition(".")[2]) and words < 8)
+    ]
+    if better:
+        raise ColumnError(
+            f"{source} has text inside its objects or lists; "
+            f"set text_col to one of {_listed([*sorted(better, key=lambda path: -inside[path]), *names])}."
+        )
 
 
-def _text_column(names: Sequence[Any], sample: Sequence[Sequence[Any]], source: str, reading: Reading) -> int:
-    if len(names) == 1:
-        return 0
+def _text_column(names: Sequence[object], sample: Sample, source: str, reading: Reading) -> int:
     found = next(
         filter(None, ([i for i, n in enumerate(names) if plain_name(n) in group] for group in _USUAL_NAMES)), []
     )
     words = [mean([wordiness(row[i]) for row in sample if i < len(row)] or [0]) for i in range(len(names))]
     if len(found) == 1 and plain_name(names[found[0]]) in _USUAL_NAMES[1] and words[found[0]] < 2 <= max(words):
         found = []  # such as 'document' holding a file name, beside a column of prose
+    is_guess = not found and len(names) > 1
     if not found:
-        found = [i for i, count in enumerate(words) if count >= 2 and count * 4 > max(words)]
-        if len(found) == 1 and sum(count >= 2 for count in words) > 1:
-            reading.note(f"Took the column {names[found[0]]!r} of {source} as the text; give text_col for another.")
+        found = [i for i, count in enumerate(words) if len(names) == 1 or (count >= 2 and count * 4 > max(words))]
+    _refuse_nested_prose(names, sample, found[0] if len(found) == 1 else None, source)
     if len(found) != 1:
         raise ColumnError(
             f"It is not plain which column of {source} holds the text; set text_col to one of {_listed(names)}."
         )
+    if is_guess and sum(count >= 2 for count in words) > 1:
+        reading.note(f"Took the column {names[found[0]]!r} of {source} as the text; give text_col for another.")
     return found[0]
 
 
+def choose_fields(names: Sequence[object], sample: Sample, source: str, reading: Reading) -> list[Field]:
+    "The text field, or the pair of them, and then any labels, given the first rows as `sample`."
+    labels = [_named_field(names, sample, column, source, "label_col") for column in reading.label_cols]
+    if texts := [_named_field(names, sample, column, source, "text_col") for column in reading.options.columns]:
+        for field in set(texts) & set(labels):
+            raise ColumnError(
+                f"text_col and label_col both mean the column {names[field.position]!r} of {source}, "
+                "which would show the model its answers; give two different columns."
+            )
+        return texts + labels
+    rest = [i for i in range(len(names)) if Field(i) not in labels]
+    rows = [[row[i] for i in rest if i < len(row)] for row in sample]
+    if (
+        labels
+        and rows
+        and all(
+            isinstance(cell, str | int) and (isinstance(cell, int) or cell.strip().isdigit())
+            for row in rows
+            for cell in row
+        )
+    ):
+        raise ColumnError(f"{source} has no text beside its labels; its columns are {_listed(names)}.")
+    return [Field(rest[_text_column([names[i] for i in rest], rows, source, reading)]), *labels]
+
+# %% ../../nbs/text/columns.ipynb #6d73961e
 def choose_columns(names: Sequence[Any], sample: Sequence[Sequence[Any]], source: str, reading: Reading) -> list[int]:
     "The positions of the text column, or the pair of them, and then of any labels, given the first rows as `sample`."
-    labels = [_named_column(names, column, source, "label_col") for column in reading.label_cols]
-    if wanted := reading.options.columns:
-        return [_named_column(names, column, source, "text_col") for column in wanted] + labels
-    rest = [i for i in range(len(names)) if i not in labels]
-    rows = [[row[i] for i in rest if i < len(row)] for row in sample]
-    if labels and rows and all(str(cell).strip().isdigit() for row in rows for cell in row):
-        raise ColumnError(f"{source} has no text beside its labels; its columns are {_listed(names)}.")
-    return [rest[_text_column([names[i] for i in rest], rows, source, reading)], *labels]
+    return [field.position for field in choose_fields(names, sample, source, reading)]
 
 
 def record_value(cells: Sequence[Any], reading: Reading) -> Any:
@@ -114,3 +212,25 @@ def record_value(cells: Sequence[Any], reading: Reading) -> Any:
     texts = len(cells) - len(reading.label_cols)
     value = cells[0] if texts == 1 else Pair(*cells[:texts])
     return Labelled(value, cells[texts:]) if reading.label_cols else value
+
+# %% ../../nbs/text/columns.ipynb #b14f4eb5
+def field_values(
+    rows: Iterable[tuple[int, Sequence[object]]], fields: Sequence[Field], place: str, reading: Reading
+) -> Iterator[tuple[int, object]]:
+    "The numbered values in numbered `rows`, each with a cell for each of `fields`."
+    if not any(field.steps for field in fields):
+        yield from ((number, record_value(cells, reading)) for number, cells in rows)
+        return
+    paths = {i: (str(field.position), *field.steps) for i, field in enumerate(fields)}
+    texts = len(fields) - len(reading.label_cols)
+    for number, cells in rows:
+        try:
+            reached = follow({str(field.position): cell for field, cell in zip(fields, cells)}, paths, texts)
+        except TypeError as error:
+            reading.reject(f"{place} {number}", str(error))
+            continue
+        for row in reached:
+            first, *others = (row[i] for i in paths)
+            is_many = fields[0].steps and isinstance(first, LISTS) and len(first) and isinstance(first[0], str)
+            for text in first if is_many else [first]:  # type: ignore[attr-defined]
+                yield number, record_value([text, *others], reading)

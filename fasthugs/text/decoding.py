@@ -6,107 +6,64 @@
 __all__ = ['COMPRESSED_SUFFIXES', 'open_bytes', 'detect_encoding', 'open_text', 'read_lines']
 
 # %% ../../nbs/text/decoding.ipynb #487a5cab
-import bz2
 import codecs
-import gzip
 import io
-import lzma
-import re
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-import charset_normalizer
+import chardet
 import pyarrow as pa
+from xopen import xopen
 
 from ..errors import FasthugsError
 from .documents import MAX_DOCUMENT_CHARS, Reading, too_long
 
 # %% ../../nbs/text/decoding.ipynb #0261acc2
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
-_DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda path: io.BufferedReader(
-        pa.input_stream(path, compression="zstd")
-    ),
-}
 
 
 def open_bytes(path: Path) -> IO[bytes]:
     "The file's content, decompressed as it is read."
-    with path.open("rb") as file:
-        start = file.read(10)
-    for signature, decompress in _DECOMPRESSORS.items():
-        if re.match(signature, start):
-            return decompress(path)
-    return path.open("rb")
+    nameless = io.BufferedReader(pa.OSFile(os.fsencode(path)), 1 << 16)
+    return xopen(nameless, "rb", threads=0, format="zst" if path.suffix == ".zst" else None)
 
 # %% ../../nbs/text/decoding.ipynb #ac8b9473
-_SAMPLE_BYTES = 1 << 20
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_CONTROLS = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_SAMPLE_BYTES = 1 << 16
+_CERTAIN = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
+# Windows' supersets of the first two also read curly quotes further down. The third wins on any indented text.
+_NEVER_GUESSED = ("iso-8859-1", "iso-8859-9", "cp437")
+_ARCHIVES = ("application/zip", "application/x-tar", "application/x-7z-compressed", "application/vnd.rar")
 
 
-def _looks_like_text(sample: bytes, encoding: str) -> bool:
-    text = sample.decode(encoding, "replace")
-    return len(_CONTROLS.findall(text)) <= len(text) // 100 and not text.startswith(("%PDF-", "PK\x03\x04"))
-
-
-def _unmarked_utf16(sample: bytes) -> str | None:
-    "In UTF-16, spaces and line ends have a zero byte, always on the same side."
-    if _looks_like_text(sample, "latin-1") and sample.decode(errors="replace").count("\ufffd") <= 1:
-        return None  # UTF-8 with a stray NUL
-    for encoding in ("utf-16-le", "utf-16-be"):
-        text = sample.decode(encoding, "replace")
-        spaced = text.count(" ") + text.count("\n") > len(text) // 200
-        if spaced and text.count("\ufffd") <= 1 and _looks_like_text(sample, encoding):
-            return encoding
-    return None
-
-
-def _eight_bit_encoding(sample: bytes) -> str | None:
-    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample, final=len(sample) < _SAMPLE_BYTES)
-    non_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    invalid = len(re.findall("[\udc80-\udcff]", text))
-    if invalid * 2 <= non_ascii:
-        return "utf-8"
-    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", sample)]
-    if sum(run for run in runs if run > 3) < 0.3 * sum(runs):
-        # Windows-1252 hardly ever forms valid UTF-8 by chance: such a file is a mixture, and its bad lines get named.
-        return "cp1252" if invalid > 0.9 * non_ascii else "utf-8"
-    best = charset_normalizer.from_bytes(sample[: sample.rfind(b"\n") + 1] or sample).best()
-    return best.encoding if best else None
+def _sample(path: Path) -> bytes:
+    with open_bytes(path) as file:
+        start = file.read(_SAMPLE_BYTES)
+        blocks = iter(lambda: file.read(_SAMPLE_BYTES), b"")
+        return start + next((block for block in blocks if not (start.isascii() and block.isascii())), b"")
 
 
 def detect_encoding(path: Path, reading: Reading) -> str:
-    "The encoding that the file declares or the user gave, or else an announced guess."
-    with open_bytes(path) as file:
-        sample = file.read(_SAMPLE_BYTES)
-        declared = next((name for bom, name in _BOMS.items() if sample.startswith(bom)), reading.options.encoding)
-        encoding = declared or (_unmarked_utf16(sample) if b"\0" in sample else None)
-        if sample[257:262] == b"ustar":
-            raise FasthugsError(f"{path} is a tar archive; unpack it and give the folder.")
-        if not _looks_like_text(sample, encoding or "latin-1"):
-            raise FasthugsError(
-                f"{path} is a binary file, not text; export its text as txt, CSV, JSON Lines or Parquet."
-            )
-        if not encoding:
-            while sample and sample.isascii():
-                sample = file.read(_SAMPLE_BYTES)
-            encoding = _eight_bit_encoding(sample + file.readline(_SAMPLE_BYTES))
-    if not encoding:
-        raise FasthugsError(f"{path} is not UTF-8 and its encoding cannot be told; give encoding.")
-    if not declared and encoding != "utf-8":
-        name = "Windows-1252 (cp1252)" if encoding == "cp1252" else encoding
-        reading.note(f"{path} is not UTF-8, so its encoding was guessed to be {name}; give encoding if that is wrong.")
+    "The encoding that the user gave, or else chardet's answer, which is announced if it is a guess."
+    found = chardet.detect(_sample(path), exclude_encodings=_NEVER_GUESSED)
+    name, kind = found["encoding"], found["mime_type"]
+    if kind in _ARCHIVES:
+        raise FasthugsError(f"{path} is an archive ({kind}); unpack it and give the folder.")
+    if name is None and not (reading.options.encoding and kind == "application/octet-stream"):
+        raise FasthugsError(
+            f"{path} is a binary file ({kind}); export its text as txt, CSV, JSON Lines or Parquet, "
+            "or give encoding if it is text."
+        )
+    if reading.options.encoding or name in (None, "ascii"):
+        return reading.options.encoding or "utf-8"
+    encoding = codecs.lookup(str(name)).name
+    if encoding not in _CERTAIN:
+        shown = name if str(name).lower() == encoding else f"{name} ({encoding})"
+        reading.note(
+            f"{path} is not valid UTF-8, so its encoding was guessed to be {shown}; "
+            "give encoding if that is wrong ('utf-8' names the lines with stray bytes)."
+        )
     return encoding
 
 # %% ../../nbs/text/decoding.ipynb #8d838858

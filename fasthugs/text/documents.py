@@ -7,6 +7,7 @@ __all__ = ['MAX_DOCUMENT_CHARS', 'Document', 'Pair', 'Labelled', 'too_long', 'as
            'Reading']
 
 # %% ../../nbs/text/documents.ipynb #2b063bcd
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -44,16 +45,36 @@ def too_long(place: str) -> FasthugsError:
     )
 
 # %% ../../nbs/text/documents.ipynb #80a307f1
+# What a spreadsheet shows in place of a formula's result.
+ERROR_CELL = re.compile(
+    r"#(N/A|N/D|NV|(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC|ERROR|WERT|BEZUG|VALEUR|VALOR)!|NAME\?)|Err:5\d\d"
+)
+
+
+def per_word_tags(place: str) -> FasthugsError:
+    "The error for data that is meant for tagging words."
+    return FasthugsError(
+        f"{place} has a tag for each word, as for named entities, but a classifier labels whole texts; "
+        "give whole texts with one label each, or with label_kind 'multi' to predict which tags occur."
+    )
+
+
+def _has_tag_per_word(words: object, tags: object) -> bool:
+    return isinstance(words, list | np.ndarray) and isinstance(tags, list | np.ndarray) and len(words) == len(tags)
+
+# %% ../../nbs/text/documents.ipynb #80304265
 def as_text(value: Any) -> str:
     "A cell as text. Missing values are empty; the words null and nan are words."
     if isinstance(value, str):
         return value
-    if value is None or (isinstance(value, float | np.floating) and np.isnan(value)) or repr(value) in ("<NA>", "NaT"):
-        return ""
     if isinstance(value, bytes):
         return value.decode("utf-8", "surrogateescape")
     if isinstance(value, Iterable):
         raise TypeError(f"a {type(value).__name__} stands where text should be")
+    if isinstance(value, int) and value.bit_length() > 10_000:  # which Python refuses to spell
+        raise TypeError("it has a number of thousands of digits")
+    if value is None or (isinstance(value, float | np.floating) and np.isnan(value)) or repr(value) in ("<NA>", "NaT"):
+        return ""
     return str(value)
 
 
@@ -65,9 +86,14 @@ def as_document(value: Any) -> Document:
         value = value.tolist()
     if isinstance(value, list | tuple) and not isinstance(value, Pair):
         if all(isinstance(item, int | np.integer) and not isinstance(item, bool) for item in value):
+            if value and not -(2**63) <= min(value) <= max(value) < 2**63:
+                raise TypeError("it has a token id far beyond any vocabulary")
             return [int(item) for item in value]
         if len(value) != 2 or not all(isinstance(item, str) for item in value):
-            raise TypeError("a list stands there that is neither token ids nor a pair of texts")
+            raise TypeError(
+                "a list stands there that is neither token ids nor a pair of texts "
+                "(to make each item a document, end text_col with '.*')"
+            )
         return Pair(*value)
     return Pair(*map(as_text, value)) if isinstance(value, Pair) else as_text(value)
 
@@ -83,6 +109,10 @@ def is_unicode(text: str) -> bool:
         return text.isascii() or bool(text.encode())
     except UnicodeEncodeError:
         return False
+
+
+def _is_sound(text: str) -> bool:
+    return 0 < len(text) <= MAX_DOCUMENT_CHARS and not text.isspace() and is_unicode(text)
 
 # %% ../../nbs/text/documents.ipynb #bb34c6ba
 @dataclass
@@ -101,8 +131,9 @@ class Reading:
 
     def note(self, message: str) -> None:
         "Tell the user, and remember it for whoever reuses the result."
-        self.notes.append(message)
-        warn(message)
+        if message not in self.notes[-3:]:  # a file may be opened twice
+            self.notes.append(message)
+            warn(message)
 
     def reject(self, place: str, fault: str) -> None:
         "Stop at a broken record, or count it if asked to."
@@ -119,9 +150,14 @@ class Reading:
                 if not isinstance(value, Labelled):
                     raise FasthugsError(f"{place} {number} has no columns, and so no label; give a table or records.")
                 (value, self.label_cells), self.place = value, f"{place} {number}"
+            if type(value) is str and not rules and _is_sound(value):  # nearly every document
+                yield value
+                continue
             try:
                 document = as_document(value)
             except TypeError as error:
+                if self.label_cols and _has_tag_per_word(value, self.label_cells[0]):
+                    raise per_word_tags(self.place) from None
                 self.reject(f"{place} {number}", str(error))
                 continue
             if (max(map(len, document)) if isinstance(document, Pair) else len(document)) > MAX_DOCUMENT_CHARS:

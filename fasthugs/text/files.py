@@ -7,13 +7,11 @@ __all__ = ['read_text', 'file_format', 'reading_from', 'read_file', 'expand', 'f
 
 # %% ../../nbs/text/files.ipynb #9ec3323f
 import glob
-import lzma
 import os
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from zipfile import BadZipFile
 
@@ -22,12 +20,16 @@ import pyarrow as pa
 from ..errors import FasthugsError, MissingFileError, first_line, suggestion, warn
 from ..folders import PathLike, marker, recovered
 from .decoding import COMPRESSED_SUFFIXES, open_bytes, read_lines
+from .disguises import WIKI_TAG, doubt_about, has_header, is_fasta, is_json, is_table, refuse_impostor
 from .documents import MAX_DOCUMENT_CHARS, Document, Reading, too_long
 from .records import read_arrow, read_json, read_jsonl, read_parquet
 from .tables import read_csv, read_xlsx
 
 # %% ../../nbs/text/files.ipynb #e598418f
-def _joined(lines: Iterable[tuple[int, str]], path: Path) -> tuple[int, str]:
+_Lines = Iterable[tuple[int, str]]
+
+
+def _joined(lines: _Lines, path: Path) -> tuple[int, str]:
     parts: list[str] = []
     first = size = 0
     for number, line in lines:
@@ -38,21 +40,58 @@ def _joined(lines: Iterable[tuple[int, str]], path: Path) -> tuple[int, str]:
     return first, "".join(parts).strip("\n")
 
 
+def _in_units(lines: _Lines, unit: str, path: Path) -> _Lines:
+    if unit == "line":
+        return ((number, line.removesuffix("\n")) for number, line in lines if line.strip())
+    if unit == "paragraph":
+        return (_joined(run, path) for filled, run in groupby(lines, lambda line: bool(line[1].strip())) if filled)
+    return [_joined(lines, path)]
+
+
 def read_text(path: Path, reading: Reading) -> Iterator[Document]:
     "Documents from plain text: a line, a paragraph or the whole file each."
-    lines = read_lines(path, reading)
-    values: Iterable[tuple[int, str]]
-    if reading.options.unit == "line":
-        values = ((number, line.removesuffix("\n")) for number, line in lines if line.strip())
-    elif reading.options.unit == "paragraph":
-        values = (_joined(run, path) for filled, run in groupby(lines, lambda line: bool(line[1].strip())) if filled)
-    else:
-        values = [_joined(lines, path)]
-    return reading.documents(values, f"{path}, line")
+    return reading.documents(_in_units(read_lines(path, reading), reading.options.unit, path), f"{path}, line")
 
 # %% ../../nbs/text/files.ipynb #edfb6757
+def _head(lines: Iterator[tuple[int, str]]) -> list[tuple[int, str]]:
+    head, size = [], 0
+    for line in lines:
+        head.append(line)
+        size += len(line[1])
+        if len(head) == 200 or size > 50_000:
+            break
+    return head
+
+
+def _sequences(lines: _Lines, path: Path) -> _Lines:
+    for is_name, run in groupby(lines, lambda line: line[1].startswith((">", ";"))):
+        if not is_name:
+            yield _joined(((number, line.strip()) for number, line in run), path)
+
+
+def _read_unknown(path: Path, reading: Reading) -> Iterator[Document]:
+    rest, unit = read_lines(path, reading), reading.options.unit
+    head = _head(rest)
+    first = [line for _, line in head]
+    start = "".join(first).lstrip()
+    if is_json(start) and (unit != "file" or file_format(path) is None):
+        is_a_line_each = bool(re.match(r"\{[^\n]*\}\s*\n\s*\{", start))
+        return (read_jsonl if is_a_line_each else read_json)(path, reading)
+    wants_columns = reading.label_cols or any(str(column).isdecimal() for column in reading.options.columns)
+    if unit == "line" and (has_header(first, reading) or (wants_columns and is_table(first))):
+        return read_csv(path, reading)
+    lines: _Lines = chain(head, rest)
+    if is_fasta(first):
+        return reading.documents(_sequences(lines, path), f"{path}, line")
+    if first and WIKI_TAG.match(first[0]):  # as WikiExtractor puts around each article
+        lines = ((number, "\n" if WIKI_TAG.match(line) else line) for number, line in lines)
+    elif (doubt := doubt_about(first, unit)) and not any(doubt in note for note in reading.notes):
+        reading.note(f"{path} looks like {doubt}.")  # once, though a folder may have thousands like it
+    return reading.documents(_in_units(lines, unit, path), f"{path}, line")
+
+# %% ../../nbs/text/files.ipynb #95e40b82
 _READERS: dict[str, Callable[[Path, Reading], Iterator[Document]]] = {
-    **dict.fromkeys([".txt", ".text", ".md", ".markdown"], read_text),
+    **dict.fromkeys([".txt", ".text", ".md", ".markdown"], _read_unknown),
     **dict.fromkeys([".csv", ".tsv"], read_csv),
     **dict.fromkeys([".jsonl", ".ndjson"], read_jsonl),
     **dict.fromkeys([".arrow", ".feather"], read_arrow),
@@ -70,21 +109,19 @@ def file_format(path: PathLike) -> str | None:
     return suffix if suffix in _READERS else None
 
 
+# Which of these xopen uses depends on the platform, and their errors share no base class.
+_DECOMPRESSORS = {"zlib", "zlib_ng", "igzip_lib", "isal", "_lzma", "backports.zstd", "compression.zstd"}
+
+
 @contextmanager
 def reading_from(path: Path) -> Iterator[None]:
     "Turn a damaged or unreadable file into a sentence."
     try:
         yield
-    except (
-        OSError,
-        EOFError,
-        UnicodeError,
-        KeyError,
-        zlib.error,
-        lzma.LZMAError,
-        BadZipFile,
-        pa.ArrowException,
-    ) as error:
+    except Exception as error:
+        damage = (OSError, EOFError, UnicodeError, KeyError, BadZipFile, pa.ArrowException)
+        if not isinstance(error, damage) and type(error).__module__ not in _DECOMPRESSORS:
+            raise
         raise FasthugsError(
             f"Could not read {path} ({first_line(error)}); check that it is whole, readable and what its name says."
         ) from error
@@ -92,15 +129,39 @@ def reading_from(path: Path) -> Iterator[None]:
 
 def read_file(path: Path, reading: Reading) -> Iterator[Document]:
     "The documents of one file."
+    reader = _READERS[file_format(path) or ".txt"]
     with reading_from(path):
-        if (suffix := file_format(path)) is None:
-            with open_bytes(path) as file:
-                suffix = ".json" if re.match(rb'(\xef\xbb\xbf)?\s*\[?\s*\{\s*"', file.read(100)) else ".txt"
-        yield from _READERS[suffix](path, reading)
+        with open_bytes(path) as file:
+            refuse_impostor(path, file.read(500).decode("utf-8-sig", "replace"), reader is _read_unknown)
+        yield from reader(path, reading)
 
-# %% ../../nbs/text/files.ipynb #4ce78c6e
+# %% ../../nbs/text/files.ipynb #3c4da6b9
 def _is_clutter(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in ("__macosx", "thumbs.db", "desktop.ini")
+
+
+_PAPERWORK = re.compile(
+    r"""( (?i:read[-_ ]?me|licen[cs]e|copying|changelog|contributing|code_of_conduct|datasheet|data(set)?[-_]?card)
+          ([-_ ][A-Za-z][\w-]*(\.\d)?|\.[a-z]{2})?
+        | NOTICE|AUTHORS|CONTRIBUTORS|CITATION|CHANGES|COPYRIGHT|MANIFEST|TERMS|VERSION
+        | requirements|(?i:(md5|sha\d+|check)sums?)
+        ) (?i:\.(txt|text|md|markdown|rst|cff|bib|pdf|html))?
+      | (dataset_infos?|dataset_dict|dataset-metadata|datapackage|croissant)\.json""",
+    re.VERBOSE,
+)
+
+
+def _without_paperwork(files: list[Path], where: Path) -> list[Path]:
+    papers = {file for file in files if _PAPERWORK.fullmatch(file.name) and file.is_file()}
+    if not 0 < len(papers) < len(files):
+        return files
+    names = ", ".join(sorted({paper.name for paper in papers})[:3])
+    warn(f"Passed over {len(papers):,} file(s) about the data in {where}, such as {names}; name them to read them.")
+    return [file for file in files if file not in papers]
+
+
+def _is_data(file: Path) -> bool:
+    return bool(file_format(file) or re.fullmatch(r"wiki_\d+(\.bz2)?", file.name))  # WikiExtractor's names
 
 
 def _files_under(folder: Path) -> list[Path]:
@@ -115,12 +176,12 @@ def _files_under(folder: Path) -> list[Path]:
 
 def _folder_files(folder: Path) -> list[Path]:
     with reading_from(folder):
-        files = _files_under(folder)
-    known, others = ([file for file in files if bool(file_format(file)) == wanted] for wanted in (True, False))
+        files = _without_paperwork(_files_under(folder), folder)
+    known, others = ([file for file in files if _is_data(file) == wanted] for wanted in (True, False))
     if not known:
         raise FasthugsError(
             f"The folder {folder} has no files that end in {', '.join(_READERS)}; "
-            f"name the files, or give a pattern such as '{folder}/*'."
+            f"unpack any archives, name the files, or give a pattern such as '{folder}/*'."
         )
     if others:
         warn(f"Passed over {len(others):,} file(s) of unknown type in {folder}, such as {others[0].name}.")
@@ -129,15 +190,20 @@ def _folder_files(folder: Path) -> list[Path]:
 
 def expand(path: PathLike) -> list[Path]:
     "The files and folders that a path or a glob pattern names."
-    path = recovered(Path(path).expanduser())
-    if path.is_file() or path.is_dir():
+    # Unlike the methods of `Path`, these functions do not raise on a name that no file can have.
+    path = recovered(Path(os.path.expanduser(path)))
+    if os.path.isfile(path) or os.path.isdir(path):
         return [path]
-    if path.exists():
+    if os.path.exists(path):
         raise FasthugsError(f"{path} is a pipe or a device, which can be read only once; save its text to a file.")
+    if len(str(path)) > 4096 or "\0" in str(path) or any(len(part) > 255 for part in path.parts):
+        raise MissingFileError(
+            f"{str(path)[:60]!r}... cannot be a file's name; check the path, or give texts as a list."
+        )
     matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
     if matches := [match for match in matches if not _is_clutter(match.name)]:
-        return matches
-    near = suggestion(path.name, os.listdir(path.parent)) if path.parent.is_dir() else ""
+        return _without_paperwork(matches, path)
+    near = suggestion(path.name, glob.glob("*", root_dir=path.parent))
     raise MissingFileError(f"No file or folder matches {path}{near}; check the path.")
 
 
@@ -161,4 +227,4 @@ def find_files(paths: Iterable[PathLike]) -> list[Path]:
         for match in map(_not_our_output, expand(path))
         for file in (_folder_files(match) if match.is_dir() else [match])
     )
-    return list({file.resolve(): file for file in found}.values())
+    return list({os.path.realpath(file): file for file in found}.values())

@@ -11,32 +11,40 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import FasthugsError, suggestion, warn
-from .documents import Document, Reading, as_text, is_unicode
+from .documents import ERROR_CELL, Document, Reading, as_text, is_unicode, per_word_tags
 from .options import LabelOptions
 from .sources import read_source
 
 # %% ../../nbs/text/labels.ipynb #5a801742
 _FLAGS = dict.fromkeys(("1", "true", "yes", "y", "x"), True) | dict.fromkeys(("0", "false", "no", "n", ""), False)
+# How R, pandas and databases write a missing value. NA could also be North America, so label_kind can keep them.
+_PLACEHOLDER = re.compile(r"<?NA>?|N\.A\.|NaT|\\N|(?i:n/a|nan|null|\(null\)|\(blank\))")
 
 
 def _name(cell: Any) -> str:
     text = " ".join(unicodedata.normalize("NFC", as_text(cell)).split())
     if not is_unicode(text):
         raise TypeError("its label has bytes that are not text in this encoding")
+    if ERROR_CELL.fullmatch(text):
+        raise TypeError(f"its label is missing, and the spreadsheet's error {text} stands in its place")
     return text.lower() if text in ("True", "False", "TRUE", "FALSE") else re.sub(r"^(-?\d+)\.0$", r"\1", text)
 
 
 def _number(name: str) -> float:
     "NaN for what is no number. A comma is a decimal one, unless it could as well mark thousands."
     name = unicodedata.normalize("NFKC", name).replace("\u2212", "-")
-    if re.fullmatch(r"[-+]?(0,\d+|\d+,(\d\d?|\d{4,}))", name):
+    if grouped := re.fullmatch(r"[-+]?\d{1,3}([,. '])\d{3}(\1\d{3})*(?!\1)[.,]\d+", name):  # as in 1.234,5
+        name = name.replace(grouped[1], "").replace(",", ".")
+    elif re.fullmatch(r"[-+]?(0,\d+|\d+,(\d\d?|\d{4,}))", name):
         name = name.replace(",", ".")
-    return float(name) if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)?", name) else math.nan
+    is_plain = len(name) < 100 and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)?", name)
+    return float(name) if is_plain else math.nan
 
 
 def _label(cells: Sequence[Any], options: LabelOptions) -> str | list[str]:
@@ -64,12 +72,23 @@ class Example(NamedTuple):
     place: str
 
 
+def _names_in(example: Example) -> list[str]:
+    return example.label if isinstance(example.label, list) else [example.label]
+
+
+def _placeholder_in(example: Example) -> str | None:
+    return next(filter(_PLACEHOLDER.fullmatch, _names_in(example)), None)
+
+
 def read_examples(source: Any, options: Any) -> list[Example]:
     "The labelled documents of `source`, under `options` that are both `ReadOptions` and `LabelOptions`."
     reading, examples = Reading(options, label_cols=options.label_cols), []
     for document in read_source(source, reading):
         try:
-            examples.append(Example(document, _label(reading.label_cells, options), reading.place))
+            example = Example(document, _label(reading.label_cells, options), reading.place)
+            if options.skip_broken and options.label_kind in (None, "number") and (mark := _placeholder_in(example)):
+                raise TypeError(f"its label {mark!r} marks a missing value")
+            examples.append(example)
         except TypeError as error:
             reading.reject(reading.place, str(error))
     if not examples:
@@ -77,7 +96,19 @@ def read_examples(source: Any, options: Any) -> list[Example]:
     return examples
 
 # %% ../../nbs/text/labels.ipynb #5378fe1e
+def _has_tag_per_word(example: Example) -> bool:
+    "Unlike labels, tags repeat, and they are as many as the words or have the prefixes of IOB."
+    tags = example.label if isinstance(example.label, list) else re.findall(r"[^\s,;'\"\[\]]+", example.label)
+    if len(set(tags)) == len(tags):
+        return False
+    words = example.document.split() if isinstance(example.document, str) else example.document
+    return len(tags) == len(words) > 2 or all(re.fullmatch(r"O|[BIESLU]-\S+", tag) for tag in tags)
+
+
 def _guessed_kind(examples: Sequence[Example]) -> str:
+    first = examples[:100]
+    if len(tagged := list(filter(_has_tag_per_word, first))) > len(first) / 4:
+        raise per_word_tags(tagged[0].place)
     if any(isinstance(example.label, list) for example in examples):
         return "multi"
     names = {str(example.label) for example in examples}
@@ -88,6 +119,16 @@ def _guessed_kind(examples: Sequence[Example]) -> str:
         return "number"
     if len(names) > 20 and np.isnan(numbers).mean() < 0.5:
         warn(f"Took the labels for {len(names):,} classes; give label_kind 'number' if they are amounts, or 'class'.")
+    words = [name for name, number in zip(names, numbers) if np.isnan(number)]
+    is_stray = len(words) == 1 < len(names) - 1 and not (_PLACEHOLDER.fullmatch(words[0]) or words[0] in _DOUBTFUL)
+    if is_stray:
+        warn(f"Took {words[0][:80]!r} for a class among numbers; mend those cells, or give label_kind 'class'.")
+    if listed := [name for name in names if re.fullmatch(r"\[(['\"].*['\"]|\d+([, ] ?\d+)+)\]", name)]:
+        warn(
+            f"Took {min(listed)!r} for one class; "
+            "write a list of labels as 'a;b' and give label_sep ';', or give label_kind 'class'."
+        )
+        return "class"
     for mark in ",;|":
         if joined := [name for name in names if mark in name and names & set(map(str.strip, name.split(mark)))]:
             warn(
@@ -99,14 +140,30 @@ def _guessed_kind(examples: Sequence[Example]) -> str:
 def _warn_of_twins(names: Sequence[str]) -> None:
     first_spellings: dict[str, str] = {}
     for name in names:
-        first = first_spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        is_number = "e" in plain or "." in plain  # a code such as 007 is not 7
+        first = first_spellings.setdefault(
+            f"{_number(name):.15g}" if is_number and _number(name) % 1 == 0 else plain, name
+        )
         if first != name:
             warn(f"Took {first!r} and {name!r} for different labels; spell them alike if they are one.")
             return
 
 
-def _names_in(example: Example) -> list[str]:
-    return example.label if isinstance(example.label, list) else [example.label]
+_DOUBTFUL = {"None", "?", "-", "--", "–", "—", "."}
+
+
+def _check_placeholders(examples: Sequence[Example], names: Sequence[str], is_kind_given: bool) -> None:
+    if any(map(_PLACEHOLDER.fullmatch, names)):
+        example = next(filter(_placeholder_in, examples))
+        cause = f"{example.place}: the label {_placeholder_in(example)!r} usually marks a missing value"
+        if not is_kind_given:
+            raise FasthugsError(
+                f"{cause}; mend it, set skip_broken to pass over such records, or give label_kind if it is a class."
+            )
+        warn(f"{cause}, but was taken for a class because label_kind is given.")
+    elif not is_kind_given and (doubtful := _DOUBTFUL.intersection(names) - ({"-"} if "+" in names else set())):
+        warn(f"Took {min(doubtful)!r} for a class; empty those cells if it marks a missing value, or give label_kind.")
 
 
 _PROBLEM_TYPES = {"class": "single_label_classification", "multi": "multi_label_classification", "number": "regression"}
@@ -128,8 +185,9 @@ class Labels:
         names = sorted({name for example in examples for name in _names_in(example)})
         if len(names) < 2:
             raise FasthugsError(f"The source has fewer than two different labels ({names}); check label_col.")
+        _check_placeholders(examples, names, options.label_kind is not None)
         _warn_of_twins(names)
-        return cls(kind, tuple(sorted(names, key=int) if all(map(str.isdecimal, names)) else names))
+        return cls(kind, tuple(sorted(names, key=Decimal) if all(map(str.isdecimal, names)) else names))
 
     @classmethod
     def in_config(cls, config: Any) -> "Labels | None":
@@ -156,7 +214,7 @@ class Labels:
             if self.kind == "number":
                 if not abs(number := _number(names[0])) < 1e18:
                     raise FasthugsError(
-                        f"{example.place}: the label {names[0]!r} is no plain number; "
+                        f"{example.place}: the label {names[0][:80]!r} is no plain number; "
                         "write it as 1234.5, or give label_kind 'class' if the labels are codes."
                     )
                 row[0] = number
@@ -177,5 +235,5 @@ class Labels:
         if self.kind == "class":
             return [self.names[answer] for answer in answers]
         if self.kind == "multi":
-            return [[name for name, is_on in zip(self.names, row) if is_on] for row in answers]
+            return [[self.names[i] for i in np.flatnonzero(row)] for row in answers]
         return [float(str(number)) for number in answers[:, 0]]  # as short as float32 allows

@@ -6,8 +6,7 @@
 __all__ = ['Column', 'Rule', 'ReadOptions', 'LabelOptions']
 
 # %% ../../nbs/text/options.ipynb #15d7c3e4
-import codecs
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from ..errors import FasthugsError
@@ -18,12 +17,18 @@ Column = str | int
 Rule = Callable[[str], str | None]
 
 
+def _check_columns(keyword: str, given: object) -> None:
+    for column in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
+        if isinstance(column, float) or (isinstance(column, int) and abs(column) >= 10**18):
+            raise FasthugsError(f"{keyword} is no name or position of a column; give a name, or count from 0.")
+
+
 @dataclass(frozen=True)
 class ReadOptions:
     "The keywords of `read_documents`, which the factories and commands take too."
 
     text_col: Column | Sequence[Column] | None = option(
-        None, "the column with the text; found by itself when that is plain", str
+        None, "the column with the text, or a dotted path into it; found by itself when that is plain", str
     )
     pair_col: Column | None = option(None, "a second column, which makes each document a sentence pair", str)
     unit: str = option("line", "a document in a text file is a 'line', a 'paragraph' or the 'file'")
@@ -33,13 +38,15 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         check_choice("unit", self.unit, ("line", "paragraph", "file"))
+        _check_columns("text_col", self.text_col)
+        _check_columns("pair_col", self.pair_col)
         if len(self.columns) > 2 or (self.pair_col is not None and self.text_col is None):
             raise FasthugsError("A document has one column or a pair of them; give text_col, and pair_col for a pair.")
         if not all(map(callable, self.cleaners)):
             raise FasthugsError("rules holds something that cannot be called; give functions from str to str.")
         try:
-            codecs.lookup(self.encoding or "utf-8")
-        except LookupError:
+            "a".encode(self.encoding or "utf-8")  # which also refuses codecs that are not for text, such as hex
+        except (LookupError, ValueError):
             raise FasthugsError(
                 f"There is no encoding {self.encoding!r}; give one such as 'utf-8' or 'cp1252'."
             ) from None
@@ -68,6 +75,7 @@ class LabelOptions:
 
     def __post_init__(self) -> None:
         check_choice("label_kind", self.label_kind or "class", ("class", "multi", "number"))
+        _check_columns("label_col", self.label_col)
         if not self.label_cols:
             raise FasthugsError("label_col is empty; name the column with the labels.")
         if (self.label_sep or len(self.label_cols) > 1) and self.label_kind in ("class", "number"):

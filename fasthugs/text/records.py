@@ -7,20 +7,19 @@ __all__ = ['read_records', 'read_jsonl', 'read_json', 'read_arrow_batches', 'rea
            'read_dataset']
 
 # %% ../../nbs/text/records.ipynb #8c3af115
-import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, groupby, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..errors import FasthugsError
-from .columns import SAMPLE_ROWS, choose_columns, has_text_name, plain_name, record_value, wordiness
+from .columns import SAMPLE_ROWS, Field, choose_fields, field_values, plain_name
 from .decoding import open_bytes, open_text, read_lines
-from .documents import MAX_DOCUMENT_CHARS, Document, Reading, too_long
+from .documents import Document, Reading
+from .json_layouts import DECODER, LargeObject, json_fault, json_values, records_in, streamed_records
 
 # %% ../../nbs/text/records.ipynb #f273c955
 def read_records(records: Iterable[tuple[int, Any]], source: str, unit: str, reading: Reading) -> Iterator[Document]:
@@ -28,122 +27,104 @@ def read_records(records: Iterable[tuple[int, Any]], source: str, unit: str, rea
     records = iter(records)
     sample = list(islice(records, SAMPLE_ROWS))
 
-    def fields_in(mappings: list[Mapping]) -> list[Any]:
-        names = list({plain_name(name): name for mapping in mappings for name in mapping}.values())
-        rows = [[mapping.get(name) for name in names] for mapping in mappings]
-        return [names[i] for i in choose_columns(names, rows, source, reading)]
+    place = f"{source}, {unit}"
 
-    def values() -> Iterator[tuple[int, Any]]:
-        fields: list[Any] = []
-        for number, record in chain(sample, records):
-            if isinstance(record, Mapping):
-                fields = fields or fields_in([r for _, r in sample if isinstance(r, Mapping)] + [record])
-                try:
-                    record = record_value([_field(record, name) for name in fields], reading)
-                except KeyError as error:
-                    reading.reject(f"{source}, {unit} {number}", f"it has no field {error}")
-                    continue
-            yield number, record
+    def cells(mappings: Iterable[tuple[int, Mapping]], keys: list[object]) -> Iterator[tuple[int, list[object]]]:
+        for number, mapping in mappings:
+            try:
+                yield number, [_field(mapping, key) for key in keys]
+            except KeyError as error:
+                reading.reject(f"{place} {number}", f"it has no field {error}")
 
-    return reading.documents(values(), f"{source}, {unit}")
+    def values() -> Iterator[tuple[int, object]]:
+        fields: list[Field] = []
+        for are_mappings, run in groupby(chain(sample, records), lambda record: isinstance(record[1], Mapping)):
+            if not are_mappings:
+                yield from run
+                continue
+            first = next(run)
+            if not fields:
+                mappings = [record for _, record in sample if isinstance(record, Mapping)] + [first[1]]
+                names = list({plain_name(name): name for mapping in mappings for name in mapping}.values())
+                rows = [[mapping.get(name) for name in names] for mapping in mappings]
+                fields = choose_fields(names, rows, source, reading)
+            keys = [names[field.position] for field in fields]
+            yield from field_values(cells(chain([first], run), keys), fields, place, reading)  # noqa: B031
+
+    return reading.documents(values(), place)
 
 
-def _field(record: Mapping, name: Any) -> Any:
+def _field(record: Mapping, name: object) -> object:
     if name not in record:
         name = next((key for key in record if plain_name(key) == plain_name(name)), name)
     return record[name]
 
 # %% ../../nbs/text/records.ipynb #d748d3b8
-_DECODER = json.JSONDecoder(strict=False)  # allows a raw tab inside a string
-_CHUNK_CHARS = 1 << 20
-_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
-
-
 def read_jsonl(path: Path, reading: Reading) -> Iterator[Document]:
     "Documents from a file with one JSON value a line."
 
-    def records() -> Iterator[tuple[int, Any]]:
+    def records() -> Iterator[tuple[int, object]]:
         for number, line in read_lines(path, reading):
             try:
                 if line.strip():
-                    yield number, _DECODER.decode(line)
-            except json.JSONDecodeError as error:
-                reading.reject(f"{path}, line {number}", f"it is not valid JSON ({error.msg.removesuffix(' at')})")
+                    yield number, DECODER.decode(line)
+            except (ValueError, RecursionError) as error:
+                reading.reject(f"{path}, line {number}", json_fault(error))
 
     with open_bytes(path) as file:
-        is_array = re.match(rb"(\xef\xbb\xbf)?\s*\[\s*(\{|\n)", file.read(100))  # saved under the wrong name
-    return read_json(path, reading) if is_array else read_records(records(), str(path), "line", reading)
+        is_json = re.match(rb"(\xef\xbb\xbf)?\s*(\[\s*(\{|\n)|\{\r?\n)", file.read(100))  # saved under the wrong name
+    return read_json(path, reading) if is_json else _json_documents(records(), path, "line", reading)
 
 
-def _json_values(file: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
-    "The elements of a top-level array, or the top-level values if there is none, with their lines."
-    text, at, line, in_array = "", 0, 1, False
-    while True:
-        start = _BETWEEN_VALUES.match(text, at).end()  # type: ignore[union-attr]
-        line, at = line + text.count("\n", at, start), start
-        if text[at : at + 1] == ("]" if in_array else "["):
-            at, in_array = at + 1, not in_array
-            continue
-        try:
-            value, end = _DECODER.raw_decode(text, at)
-        except json.JSONDecodeError as error:
-            cut_off = error.pos >= len(text) - 8 or error.msg.startswith("Unterminated")
-            if cut_off and len(text) - at > MAX_DOCUMENT_CHARS:
-                raise too_long(f"{path}, line {line}") from None
-            if cut_off and (more := file.read(max(_CHUNK_CHARS, len(text) - at))):
-                text, at = text[at:] + more, 0
-                continue
-            if at == len(text) and not in_array:
-                return
-            line += text.count("\n", at, error.pos)
-            raise FasthugsError(
-                f"{path}, line {line}: it is not valid JSON ({error.msg.removesuffix(' at')}); mend it there."
-            ) from None
-        yield line, value
-        line, at = line + text.count("\n", at, end), end
-
-
-def _unwrapped(values: Iterator[tuple[int, Any]], reading: Reading) -> Iterator[tuple[int, Any]]:
-    'The records inside a lone object such as {"data": [...]}, or else `values` as they are.'
-    head = list(islice(values, 2))
-    if len(head) == 1 and isinstance(wrapper := head[0][1], dict):
-        strings = {name: value for name, value in wrapper.items() if isinstance(value, str)}
-        lists = [v for v in wrapper.values() if isinstance(v, list) and v and isinstance(v[0], dict | str)]
-        if len(lists) == 1 and not has_text_name(list(strings), reading):
-            if any(wordiness(value) >= 8 for value in strings.values()):
-                reading.note(
-                    "Took the list inside a JSON object as its documents, and not the text beside it; text_col chooses."
-                )
-            return ((head[0][0], record) for record in lists[0])
-    return chain(head, values)
+def _json_documents(
+    records: Iterable[tuple[int, object]], path: Path, unit: str, reading: Reading
+) -> Iterator[Document]:
+    "JSON may have rows without names, whose cells are then chosen by position."
+    if reading.options.columns and all(str(column).isdecimal() for column in reading.options.columns):
+        records = ((number, dict(enumerate(row)) if isinstance(row, list) else row) for number, row in records)
+    return read_records(records, str(path), unit, reading)
 
 
 def read_json(path: Path, reading: Reading) -> Iterator[Document]:
-    "Documents from a JSON array, or from JSON values that follow one another."
+    "Documents from a JSON array, an object that holds records, or JSON values that follow one another."
     with open_text(path, reading) as file:
-        yield from read_records(_unwrapped(_json_values(file, path), reading), str(path), "line", reading)
+        values = json_values(file, path)
+        inner: Iterable[object] | None = None
+        try:
+            head = list(islice(values, 2))
+        except LargeObject as refusal:
+            head, inner = [], streamed_records(path, reading, refusal)
+        if len(head) == 1 and isinstance(head[0][1], dict):
+            inner = records_in(head[0][1], reading)
+        if inner is None:
+            yield from _json_documents(chain(head, values), path, "line", reading)
+        else:
+            yield from _json_documents(enumerate(inner, 1), path, "record", reading)
 
 # %% ../../nbs/text/records.ipynb #9a691f09
 _BATCH_ROWS = 1000
 
 
-def _chosen_names(first_rows: list[dict[str, Any]], source: str, reading: Reading) -> list[str]:
+def _chosen(first_rows: list[dict[str, object]], source: str, reading: Reading) -> tuple[list[Field], list[str]]:
     names = list(first_rows[0])
-    return [names[i] for i in choose_columns(names, [list(row.values()) for row in first_rows], source, reading)]
+    fields = choose_fields(names, [list(row.values()) for row in first_rows], source, reading)
+    return fields, [names[field.position] for field in fields]
 
 
-def _column_documents(batches: Iterable[list[Any]], source: str, reading: Reading) -> Iterator[Document]:
-    values = (record_value(cells, reading) for columns in batches for cells in zip(*columns))
-    return reading.documents(enumerate(values, 1), f"{source}, row")
+def _column_documents(
+    batches: Iterable[Sequence[Iterable[object]]], fields: list[Field], source: str, reading: Reading
+) -> Iterator[Document]:
+    rows = enumerate((cells for columns in batches for cells in zip(*columns)), 1)
+    return reading.documents(field_values(rows, fields, f"{source}, row", reading), f"{source}, row")
 
 
 def read_arrow_batches(batches: Iterable[Any], source: str, reading: Reading) -> Iterator[Document]:
     "Documents from pyarrow record batches."
     batches = (batch.slice(start, _BATCH_ROWS) for batch in batches for start in range(0, len(batch), _BATCH_ROWS))
     if (first := next(batches, None)) is not None:
-        names = _chosen_names(first.slice(0, SAMPLE_ROWS).to_pylist(), source, reading)
+        fields, names = _chosen(first.slice(0, SAMPLE_ROWS).to_pylist(), source, reading)
         columns = ([batch.column(name).to_pylist() for name in names] for batch in chain([first], batches))
-        yield from _column_documents(columns, source, reading)
+        yield from _column_documents(columns, fields, source, reading)
 
 
 def read_parquet(path: Path, reading: Reading) -> Iterator[Document]:
@@ -168,8 +149,8 @@ def read_arrow(path: Path, reading: Reading) -> Iterator[Document]:
 def read_frame(frame: Any, reading: Reading) -> Iterator[Document]:
     "Documents from a pandas DataFrame."
     sample = frame.head(SAMPLE_ROWS).to_numpy(object).tolist()
-    columns = choose_columns(list(frame.columns), sample, "the DataFrame", reading) if len(frame) else []
-    return _column_documents([[frame.iloc[:, i] for i in columns]], "the DataFrame", reading)
+    fields = choose_fields(list(frame.columns), sample, "the DataFrame", reading) if len(frame) else []
+    return _column_documents([[frame.iloc[:, field.position] for field in fields]], fields, "the DataFrame", reading)
 
 
 def _with_class_names(cells: list[Any], feature: Any) -> list[Any]:
@@ -182,7 +163,7 @@ def read_dataset(dataset: Any, reading: Reading) -> Iterator[Document]:
     "Documents from a Hugging Face `Dataset`."
     if len(dataset):
         dataset = dataset.with_format(None)
-        names = _chosen_names(list(islice(dataset, SAMPLE_ROWS)), "the dataset", reading)
+        fields, names = _chosen(list(islice(dataset, SAMPLE_ROWS)), "the dataset", reading)
         batches = dataset.select_columns(list(set(names))).iter(_BATCH_ROWS)
         columns = ([_with_class_names(batch[name], dataset.features[name]) for name in names] for batch in batches)
-        yield from _column_documents(columns, "the dataset", reading)
+        yield from _column_documents(columns, fields, "the dataset", reading)

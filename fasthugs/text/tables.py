@@ -10,16 +10,18 @@ import csv
 import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from io import BytesIO
 from itertools import chain, islice
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+from ..errors import FasthugsError, first_line
 from .columns import SAMPLE_ROWS, ColumnError, choose_columns, has_text_name, record_value, wordiness
 from .decoding import open_bytes, read_lines
-from .documents import MAX_DOCUMENT_CHARS, Document, Reading
+from .documents import ERROR_CELL, MAX_DOCUMENT_CHARS, Document, Reading
+from .odd_rows import is_number, watching_quotes, without_totals
 from .options import ReadOptions
 
 # %% ../../nbs/text/tables.ipynb #86041f61
@@ -28,7 +30,7 @@ _MAX_TITLE_ROWS = 20
 
 
 def _filled(cells: Sequence[Any]) -> int:
-    return sum(cell is not None and bool(str(cell).strip()) for cell in cells)
+    return len([cell for cell in cells if cell is not None and str(cell).strip()])
 
 
 def _usual_width(sample: Sequence[Row]) -> int:
@@ -49,9 +51,37 @@ def _named_header(sample: Sequence[Row], reading: Reading) -> int | None:
     return found
 
 
+def _counts_columns(cells: Sequence[object]) -> bool:
+    "Whether a row is the header that pandas gives to columns without names."
+    filled = [str(cell) for cell in cells if _filled([cell])]
+    return filled == [str(i) for i in range(len(filled))]
+
+
+def _unnamed_top(sample: Sequence[Row]) -> int:
+    "The first row that is no title, and no row of headings for groups of columns."
+    if _counts_columns(sample[0][1]):
+        return 0
+    width = _usual_width(sample)
+    top = next(i for i, (_, cells) in enumerate(sample) if _filled(cells) >= min(width, 2))
+    if top + 1 < len(sample) and _filled(sample[top][1][1:]) < width - 1:
+        below = sample[top + 1][1]
+        return top + (_filled(below) == width and not any(is_number(cell) or wordiness(cell) > 2 for cell in below))
+    return top
+
+
 def _reads_like_data(cell: Any, below: list[Any]) -> bool:
     usual = median(map(wordiness, below)) if below else 0
     return wordiness(cell) >= min(5, max(2, usual / 2)) or str(cell).rstrip().endswith((".", "!", "。"))
+
+
+def _has_numbers_like_below(names: Sequence[object], body: Sequence[Row]) -> bool:
+    "Numbers make a header only if they count the columns, or are years."
+    return not _counts_columns(names) and any(
+        is_number(name)
+        and not re.fullmatch(r"(19|20)\d\d", str(name))
+        and all(is_number(cells[i]) for _, cells in body if i < len(cells))
+        for i, name in enumerate(names)
+    )
 
 
 def _table_documents(rows: Iterable[Row], source: str, unit: str, reading: Reading) -> Iterator[Document]:
@@ -60,13 +90,8 @@ def _table_documents(rows: Iterable[Row], source: str, unit: str, reading: Readi
     if not sample:
         return
     named = _named_header(sample, reading)
-    width = _usual_width(sample)
-    top = (
-        named
-        if named is not None
-        else next(i for i, (_, cells) in enumerate(sample) if _filled(cells) >= min(width, 2))
-    )
-    names = ["" if cell is None else cell for cell in sample[top][1]]
+    top = _unnamed_top(sample) if named is None else named
+    names = ["" if cell is None else str(cell) for cell in sample[top][1]]
     body = sample[top + 1 :]
     while (
         named is not None
@@ -74,27 +99,40 @@ def _table_documents(rows: Iterable[Row], source: str, unit: str, reading: Readi
         and not any(_filled(cells[len(names) - 1 :]) for _, cells in body)
     ):
         names.pop()  # a separator at the end of each line
-    columns = choose_columns(names, [cells for _, cells in body], source, reading)
+    is_data = named is None and _has_numbers_like_below(names, body)
+    # There, a column given as '1' is the second, and not the one whose first cell happens to be 1.
+    usable = [f"({name})" if is_data and name.isdecimal() else name for name in names]
+    columns = choose_columns(usable, [cells for _, cells in body], source, reading)
     if top:
         reading.note(f"Passed over {top} row(s) above the table in {source}, which starts at {unit} {sample[top][0]}.")
     below = [cells[columns[0]] for _, cells in body if columns[0] < len(cells)]
-    headless = named is None and _reads_like_data(names[columns[0]], below)
+    if len(below) > 2 and all(map(is_number, below)):
+        reading.note(
+            f"The text column of {source}, at position {columns[0]}, starts with numbers only; check text_col."
+        )
+    headless = is_data or (named is None and _reads_like_data(names[columns[0]], below))
     if named is None:
         taken = "text" if headless else f"the header, naming the column {names[columns[0]]!r}"
         reading.note(f"Took {unit} {sample[top][0]} of {source} as {taken}; a header 'text' would leave no doubt.")
 
-    def values() -> Iterator[tuple[int, Any]]:
-        for number, cells in chain(sample[top:] if headless else body, rows):
+    def values() -> Iterator[tuple[int, object]]:
+        header, last = sample[top][1], max(columns)
+        records: Iterable[Row] = chain(sample[top:] if headless else body, rows)
+        if len(names) > 1:
+            records = without_totals(records, columns[0], f"{source}, {unit}", reading)
+        for number, cells in records:
             # An empty cell too many is harmless, unless it may have been pushed there by a separator in the text.
-            is_shifted = (
-                len(cells) > len(sample[top][1]) and max(columns) < len(names) - 1 and _filled(cells[len(names) - 1 :])
-            )
-            if len(cells) <= max(columns) or (unit == "line" and (is_shifted or _filled(cells[len(names) :]))):
+            is_shifted = len(cells) > len(header) and last < len(names) - 1 and _filled(cells[len(names) - 1 :])
+            has_more = len(cells) > len(names) and (is_shifted or _filled(cells[len(names) :]))
+            if len(cells) <= last or (unit == "line" and has_more):
                 reading.reject(
                     f"{source}, {unit} {number}", f"it has {len(cells)} cell(s) where the header has {len(names)}"
                 )
-            elif headless or len(names) == 1 or cells != sample[top][1]:  # joined files repeat their header
-                yield number, record_value([cells[i] for i in columns], reading)
+            elif headless or len(names) == 1 or cells != header:  # joined files repeat their header
+                chosen = [cells[i] for i in columns]
+                if isinstance(chosen[0], str) and ERROR_CELL.fullmatch(chosen[0]):
+                    chosen[0] = None
+                yield number, record_value(chosen, reading)
 
     yield from reading.documents(values(), f"{source}, {unit}")
 
@@ -184,29 +222,50 @@ def read_csv(path: Path, reading: Reading) -> Iterator[Document]:
     if declared := head and re.fullmatch(r'"?sep=(.)"?[\s,;]*', head[0][1], re.IGNORECASE):
         head, separators = head[1:], declared[1]
     separator, spaced = _dialect(head, separators, reading)
-    yield from _table_documents(
-        _csv_rows(chain(head, lines), separator, str(path), reading, spaced), str(path), "line", reading
-    )
+    rows = _csv_rows(chain(head, lines), separator, str(path), reading, spaced)
+    yield from _table_documents(watching_quotes(rows, separator, str(path), reading), str(path), "line", reading)
 
 # %% ../../nbs/text/tables.ipynb #6cac61a8
-def _sheet_rows(sheet: Any) -> Iterator[Row]:
+_MAX_SHEET_ROWS = 1 << 20
+
+
+@contextmanager
+def _parsing(path: Path) -> Iterator[None]:
+    "openpyxl has no error of its own: a damaged workbook raises whatever its parsers run into."
+    try:
+        yield
+    except Exception as error:
+        raise FasthugsError(
+            f"Could not read {path} as a workbook ({first_line(error)[:100]}); save it again as .xlsx or CSV."
+        ) from error
+
+
+def _sheet_rows(sheet: Any, path: Path) -> Iterator[Row]:
     from openpyxl.utils.escape import unescape
 
     sheet.reset_dimensions()  # some programs write a wrong size, which would cut the sheet short
     width = 0
-    for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
-        width = max(width, len(row))
-        cells = [unescape(cell).replace("\r\n", "\n") if isinstance(cell, str) else cell for cell in row]
-        if _filled(cells):
-            yield number, cells + [None] * (width - len(cells))
+    with _parsing(path):
+        for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
+            if number > _MAX_SHEET_ROWS:  # the empty rows before it would be counted out one by one
+                raise ValueError("a row lies beyond the last that a sheet can have")
+            width = max(width, len(row))
+            cells = [unescape(cell).replace("\r\n", "\n") if isinstance(cell, str) else cell for cell in row]
+            if _filled(cells):
+                yield number, cells + [None] * (width - len(cells))
 
 
 def read_xlsx(path: Path, reading: Reading) -> Iterator[Document]:
     "Documents from the sheets of an Excel workbook."
     from openpyxl import load_workbook  # slow to import, and seldom needed
 
-    with open_bytes(path) as file, closing(load_workbook(BytesIO(file.read()), read_only=True, data_only=True)) as book:
-        samples = {sheet: rows for sheet in book.worksheets if (rows := list(islice(_sheet_rows(sheet), SAMPLE_ROWS)))}
+    with open_bytes(path) as file, _parsing(path):
+        book = load_workbook(BytesIO(file.read()), read_only=True, data_only=True)
+        if not book.sheetnames:
+            raise ValueError("it has no sheet")
+    with closing(book):
+        heads = {sheet: list(islice(_sheet_rows(sheet, path), SAMPLE_ROWS)) for sheet in book.worksheets}
+        samples = {sheet: rows for sheet, rows in heads.items() if rows}
         chosen = [sheet for sheet, rows in samples.items() if _named_header(rows, reading) is not None]
         if not chosen and len(samples) > 1:
             raise ColumnError(f"No sheet of {path} has the text column; set text_col to a name in a sheet's header.")
@@ -214,4 +273,5 @@ def read_xlsx(path: Path, reading: Reading) -> Iterator[Document]:
             if chosen and sheet not in chosen:
                 reading.note(f"Passed over the sheet {sheet.title!r} of {path}, which lacks the text column.")
             else:
-                yield from _table_documents(_sheet_rows(sheet), f"{path} (sheet {sheet.title!r})", "row", reading)
+                source = f"{path} (sheet {sheet.title!r})"
+                yield from _table_documents(_sheet_rows(sheet, path), source, "row", reading)

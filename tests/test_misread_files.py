@@ -1,0 +1,276 @@
+"Files that are not what they seem, and inputs past every limit."
+
+import io
+import json
+import tarfile
+import textwrap
+import zipfile
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from fasthugs.data.options import ClassifierOptions
+from fasthugs.errors import FasthugsError, FasthugsWarning
+from fasthugs.text.labels import Labels, read_examples
+from fasthugs.text.sources import read_documents
+
+A, B, C = TEXTS = ["The tide came in at noon.", "Nobody had moved the boats.", "By evening two were gone."]
+FRAME = pd.DataFrame({"id": [1, 2, 3], "text": TEXTS, "label": ["x", "y", "x"]})
+
+
+def saved(name, content):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return name
+
+
+def read(source, *args, **options):
+    return list(read_documents(source, *args, **options))
+
+
+def labels(source, **keywords):
+    options = ClassifierOptions(**keywords)
+    examples = read_examples(source, options)
+    found = Labels.of(examples, options)
+    return found.decode(found.encode(examples))
+
+
+def with_labels(*cells):
+    return [{"text": A, "label": cell} for cell in cells]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.dat"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        FRAME.to_json(orient="records", lines=True),
+        FRAME.to_json(orient="records", indent=2),
+        FRAME.to_csv(),
+        FRAME.to_csv(sep="\t", index=False),
+    ],
+    ids=["jsonl", "json", "csv", "tsv"],
+)
+def test_records_under_the_name_of_a_text_file(name, encoding, content):
+    assert read(saved(name, content.encode(encoding))) == TEXTS
+    assert labels(name) == ["x", "y", "x"]
+
+
+def test_a_text_file_with_a_title_or_without_a_header_can_be_a_table():
+    with pytest.warns(FasthugsWarning, match="above the table"):
+        assert read(saved("a.txt", "Harbour report\n\n" + FRAME.to_csv(sep="\t"))) == TEXTS
+    with pytest.warns(FasthugsWarning, match="line 1 .* as text"):
+        assert read(saved("a.txt", FRAME.to_csv(sep="\t", header=False)), 2) == TEXTS
+
+
+@pytest.mark.parametrize(
+    "content, cause",
+    [
+        (f"<!DOCTYPE html>\n<html><body>{A}</body></html>", "HTML"),
+        (f"<?xml version='1.0'?><doc>{A}</doc>", "XML"),
+        ("".join(f"<p>{text}</p>\n" for text in TEXTS), "HTML"),
+        ("".join(f"{i}\n00:00:0{i},000 --> 00:00:09,000\n{text}\n\n" for i, text in enumerate(TEXTS)), "subtitles"),
+        ("Anna B-PER\nwent O\nhome O\n\nShe O\nslept O\n", "CoNLL"),
+        ("".join(f"{ {'text': text} }\n" for text in TEXTS), "JSON Lines"),
+        (FRAME.to_csv(sep="\t", header=False), "a table.*text_col"),
+        (FRAME.rename(columns={"text": "remark"}).to_csv(), "a table.*text_col"),
+        (textwrap.fill(" ".join(TEXTS * 9), 72), "hard-wrapped.*'paragraph'"),
+        ("\n\n".join([textwrap.fill(" ".join(TEXTS * 2), 60)] * 5), "hard-wrapped.*'paragraph'"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_doubtful_text_is_read_with_one_warning(content, cause):
+    saved("c/a.txt", content), saved("c/b.txt", content)
+    with pytest.warns(FasthugsWarning, match=cause) as caught:
+        assert read("c") == list(filter(None, content.splitlines())) * 2
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Well, the tide came in.", "Yes, at noon.", "No, at 1,000 feet."],
+        ["Mind, body", "Sun, moon", "Salt, pepper"],
+        ["\tAn indented line", "\tand another", "\tand a third"],
+        ["> Are you coming?", "Yes", "> When?", "Soon"],
+        ["[1] A footnote", "{braces} and <angles>", '"Quoted", she said'],
+        ["<s> the tide came in </s>"] * 5,
+        ["the tide came in at noon and nobody had moved the boats"] * 20,
+        [f"{A} {B}"] * 20,
+    ],
+)
+def test_plain_lines_raise_no_doubt(lines):
+    assert read(saved("a.txt", "\n".join(lines))) == lines
+
+
+def test_sequences_and_wikipedia_articles_lose_their_wrapping():
+    assert read(saved("a.fa", ">p1 first\nMALWMRLL\nPLLALL\n\n>p2\nGIVEQ\n")) == ["MALWMRLLPLLALL", "GIVEQ"]
+    saved(
+        "c/AB/wiki_07", f'<doc id="7" url="x" title="T">\n{A}\n{B}\n</doc>\n<doc id="8" url="y" title="U">\n{C}\n</doc>'
+    )
+    assert read("c") == TEXTS and read("c", unit="paragraph") == [f"{A}\n{B}", C]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl.gz", "a.json", "a.parquet", "a.xlsx"])
+def test_what_is_never_text_is_refused_under_any_name(name):
+    causes = {"version https://git-lfs.github.com/spec/v1\nsize 9\n": "git lfs pull", r"{\rtf1\ansi Hello}": "RTF"}
+    if name != "a.txt":
+        causes["<!doctype html><title>Sign in</title>"] = "HTML"
+    for content, cause in causes.items():
+        with pytest.raises(FasthugsError, match=cause):
+            read(saved(name, content))
+
+
+def test_an_archive_is_to_be_unpacked():
+    saved("a.txt", A)
+    with zipfile.ZipFile("a.zip", "w") as zipped, tarfile.open("a.tar.gz", "w:gz") as tarred:
+        zipped.write("a.txt"), tarred.add("a.txt")
+    for name in ("a.zip", "a.tar.gz"):
+        with pytest.raises(FasthugsError, match="archive.*unpack"):
+            read(name, encoding="utf-8")
+
+
+def test_paperwork_is_left_out_of_folders_and_patterns():
+    for name in ["README.md", "readme_en.txt", "LICENSE", "sub/Licence.TXT", "CITATION.cff", "dataset_infos.json"]:
+        saved(f"c/{name}", "About the data")
+    saved("c/authors.txt", A), saved("c/license_017.txt", B), saved("c/readme.csv", f"text\n{C}")
+    for source, count in [("c", 6), ("c/*.*", 4)]:
+        with pytest.warns(FasthugsWarning, match=f"{count} file.s. about the data"):
+            assert read(source) == TEXTS
+    assert read("c/README.md") == read("c/sub") == ["About the data"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f'id,text\n1,"{A}\n2,{B}\n3,A screen of 15"\n',
+        f'text;label\n"{A};x\n{B};y\nA screen of 15";x\n{C};y\n',
+        f'text\n"{A}\n{B}\nA screen of 15"\n{C}\n',
+    ],
+)
+def test_rows_between_stray_quotes_are_named(content):
+    with pytest.warns(FasthugsWarning, match="line 2: a quote joins 3 lines"):
+        read(saved("a.csv", content))
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+@pytest.mark.parametrize(
+    "row", [["Total", 3, None], [None, "Grand total:", 2], ["TOTAL", None, 2], [4, "Total", 2], [None, "Summe", None]]
+)
+def test_a_row_of_totals_is_no_example(row, suffix):
+    frame = pd.DataFrame([[1, "Total", 1], [2, B, 0], [3, "Total recall", 1], row], columns=FRAME.columns, dtype=object)
+    (frame.to_csv if suffix == "csv" else frame.to_excel)(f"a.{suffix}", index=False)
+    with pytest.warns(FasthugsWarning, match="1 row.s. of totals.* 5"):
+        assert read(f"a.{suffix}") == ["Total", B, "Total recall"]
+        assert labels(f"a.{suffix}") == ["1", "0", "1"]
+
+
+@pytest.mark.parametrize("column", [0, "0"])
+def test_a_position_is_not_a_name_in_the_first_row(column):
+    with pytest.warns(FasthugsWarning, match="line 1 .* as text"):
+        assert read(saved("a.csv", "CCO,0\nCCN,1\n"), column) == ["CCO", "CCN"]
+        assert labels(saved("a.csv", "CCO,2,1\nCCN,5,0\n"), text_col=column, label_col="2") == ["1", "0"]
+
+
+def test_numbers_in_a_header_are_still_names():
+    with pytest.warns(FasthugsWarning, match="as the header"):
+        assert read(saved("a.csv", pd.Series(TEXTS).to_csv()), "0") == TEXTS
+    with pytest.warns(FasthugsWarning, match="numbers only|as the header") as caught:
+        assert read("a.csv", 0) == ["0", "1", "2"] and len(caught) == 2
+    assert read(saved("a.csv", f"id,2024\n1,{A}"), 2024) == [A]
+
+
+@pytest.mark.parametrize("mark", ["NA", "N/A", "n/a", "NaN", "NULL", "<NA>", "\\N", "#N/A", "#DIV/0!", "#NAME?"])
+def test_a_missing_value_is_no_class(mark):
+    with pytest.raises(FasthugsError, match="item 2: .*missing.*skip_broken"):
+        labels(with_labels("x", mark, "y"))
+    with pytest.warns(FasthugsWarning, match="Skipped 1 broken"):
+        assert labels(with_labels("x", mark, "y"), skip_broken=True) == ["x", "y"]
+
+
+def test_a_class_may_be_called_na_on_purpose():
+    with pytest.warns(FasthugsWarning, match="because label_kind is given"):
+        assert labels(with_labels("EU", "NA"), label_kind="class") == ["EU", "NA"]
+    assert labels(with_labels("+", "-", "none")) == ["+", "-", "none"]
+
+
+def test_a_spreadsheet_error_is_no_text():
+    with pytest.warns(FasthugsWarning, match="1 record.s. with no text"):
+        assert read(saved("a.csv", f"id,text\n1,#REF!\n2,{A}")) == [A]
+
+
+@pytest.mark.parametrize(
+    "cells, notice",
+    [
+        (["x", "y", "?"], "'\\?' for a class"),
+        (["0", "1", "about 1"], "among numbers"),
+        (["0", "1", "1.00"], "different labels"),
+        (["['x', 'y']", "['x']"], "label_sep"),
+        (["0", "1", "9" * 5000], "among numbers"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_an_odd_class_is_announced(cells, notice):
+    with pytest.warns(FasthugsWarning, match=notice):
+        assert labels(with_labels(*cells)) == cells
+
+
+def test_numbers_with_both_separators_are_plain():
+    assert labels(with_labels("1,234.5", "1.234,5", "1 234,5"), label_kind="number") == [1234.5] * 3
+
+
+@pytest.mark.parametrize("text", ["Anna went home early", ["Anna", "went", "home", "early"]])
+@pytest.mark.parametrize("tags", [["B-PER", "O", "O", "O"], [1, 0, 0, 0], ["NOUN", "VERB", "ADV", "ADV"]])
+def test_a_tag_for_each_word_is_no_multi_label_task(text, tags):
+    with pytest.raises(FasthugsError, match="item 1 has a tag for each word"):
+        labels([{"words": text, "label": tags}] * 3)
+
+
+def test_tags_in_one_cell_are_no_class_and_can_be_asked_for_as_labels():
+    with pytest.raises(FasthugsError, match="a tag for each word"):
+        labels(with_labels("O B-X O O O B-Y", "O O O O O O"))
+    assert labels(with_labels(["O", "B-X", "O"], ["O", "O"]), label_kind="multi") == [["B-X", "O"], ["O"]]
+
+
+@pytest.mark.parametrize("text_col", ["label", "Label", 2, ("text", "label")])
+def test_the_text_is_not_its_own_label(text_col):
+    for source in (FRAME, saved("a.csv", FRAME.to_csv(index=False))):
+        with pytest.raises(FasthugsError, match="text_col and label_col both mean"):
+            labels(source, text_col=text_col)
+
+
+@pytest.mark.parametrize("damage", [lambda xml: xml[: len(xml) // 2], lambda xml: b"<a/>", lambda xml: None])
+@pytest.mark.parametrize("part", ["xl/worksheets/sheet1.xml", "xl/workbook.xml", "[Content_Types].xml"])
+def test_a_damaged_workbook_gets_a_sentence(part, damage):
+    FRAME.to_excel(whole := io.BytesIO())
+    with zipfile.ZipFile(whole) as book, zipfile.ZipFile("a.xlsx", "w") as damaged:
+        for name in book.namelist():
+            if (content := damage(book.read(name)) if name == part else book.read(name)) is not None:
+                damaged.writestr(name, content)
+    with pytest.raises(FasthugsError, match="Could not read a.xlsx|no labelled text"):
+        labels("a.xlsx")
+
+
+@pytest.mark.parametrize("column", ["9" * 5000, 10**5000, -(10**30), "²", 1.5, -1, "a." * 5000], ids=type)
+def test_an_absurd_column_gets_a_short_sentence(column):
+    for source in (FRAME, saved("a.csv", FRAME.to_csv())):
+        for keyword in ("text_col", "label_col"):
+            with pytest.raises(FasthugsError, match=keyword) as caught:
+                labels(source, **{keyword: column})
+            assert len(str(caught.value)) < 300
+
+
+def test_huge_integers_get_a_sentence():
+    for source in ([10**5000], with_labels(10**5000), saved("a.json", json.dumps(["N"]).replace('"N"', "9" * 5000))):
+        with pytest.raises(FasthugsError, match="thousands of digits"):
+            labels(source) if isinstance(source[0], dict) else read(source)
+    with pytest.raises(FasthugsError, match="no plain number"):
+        labels(with_labels("9" * 5000), label_kind="number")
+
+
+@pytest.mark.parametrize("name", ["x" * 300 + ".txt", "é" * 200, "d/" * 3000, "a\0.txt", "~no-such-user/a"], ids=len)
+def test_an_impossible_file_name_gets_a_sentence(name):
+    with pytest.raises(FasthugsError, match="check the path") as caught:
+        read(name)
+    assert len(str(caught.value)) < 300
