@@ -909,6 +909,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'fasthugs.text.nested.strings_in': ('text/nested.html#strings_in', 'fasthugs/text/nested.py')},
             'fasthugs.text.new_tokenizer': { 'fasthugs.text.new_tokenizer._kept': ( 'text/new_tokenizer.html#_kept',
                                                                                     'fasthugs/text/new_tokenizer.py'),
+                                             'fasthugs.text.new_tokenizer._texts_digest': ( 'text/new_tokenizer.html#_texts_digest',
+                                                                                            'fasthugs/text/new_tokenizer.py'),
                                              'fasthugs.text.new_tokenizer._trained': ( 'text/new_tokenizer.html#_trained',
                                                                                        'fasthugs/text/new_tokenizer.py'),
                                              'fasthugs.text.new_tokenizer._untrained': ( 'text/new_tokenizer.html#_untrained',

@@ -25,7 +25,7 @@ from fasthugs.lm import (
 )
 from fasthugs.text import extend, long_texts
 from fasthugs.text.report import report_on
-from fasthugs.text.vocab import Vocab
+from fasthugs.text.vocab import Vocab, digest
 from fasthugs.text.words import WordFinder
 
 SYLLABLES = [a + b for a in "bcd" for b in "aeio"]
@@ -305,7 +305,7 @@ def test_a_long_genome_keeps_its_reading_frame(plain, small_parts):
 @pytest.mark.parametrize("kind", ["bpe", "wordpiece", "unigram"])
 def test_training_on_a_line_without_spaces(kind, small_parts):
     genome = "".join(random.Random(0).choices("ACGT", k=50_000)) + "N"
-    with pytest.warns(FasthugsWarning, match="learns from 10% of it"):
+    with pytest.warns(FasthugsWarning, match=f"learns from {3 if kind == 'unigram' else 10}% of it"):
         tok = train_tokenizer([genome], 300, kind=kind)
     assert tok.decode(tok.encode("NACGTN"), skip_special_tokens=True) == "NACGTN"
 
@@ -317,6 +317,12 @@ def test_a_trainer_gets_the_same_words_and_none_that_is_long(small_parts):
         train_tokenizer([prose], 400).get_vocab() == train_tokenizer(prose.replace(" ", "\0 ").split("\0"), 400).vocab
     )
     assert list(map(len, long_texts.training_parts(["A" * 600]))) == [256, 256, 88]
+
+
+def test_a_kept_tokenizer_knows_its_texts_by_the_released_hash():
+    texts = ['say "你好" 😀 ' * 100_000, "a\\b"]
+    train_tokenizer(texts, 300, keep_in="tok")
+    assert json.loads(Path("tok/trained-with.json").read_text())["text"] == digest(texts)
 
 
 def test_counting_words_forgets_only_those_seen_once(monkeypatch):

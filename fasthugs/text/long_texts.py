@@ -109,7 +109,7 @@ _LONGEST_WORD = 256  # in characters
 _MOST_NEW_BYTES = 1_500_000  # of distinct words, from one text
 
 
-def _sample(text: str) -> Iterator[str]:
+def _sample(text: str, run_weight: int) -> Iterator[str]:
     spans = list(pairwise(accumulate(map(len, cut_at_spaces(text, _LONGEST_WORD)), initial=0)))
     random.Random(0).shuffle(spans)
     seen, new_bytes, used = set[str](), 0, 0
@@ -118,7 +118,7 @@ def _sample(text: str) -> Iterator[str]:
         used += len(part)
         new = set(part.split()) - seen
         seen |= new
-        new_bytes += len("".join(new).encode())
+        new_bytes += sum(len(word.encode()) * (run_weight if len(word) > 50 else 1) for word in new)
     if spans:
         warn(
             f"A document of {len(text):,} characters has too many distinct words to hold, so the tokenizer learns "
@@ -127,7 +127,7 @@ def _sample(text: str) -> Iterator[str]:
         yield from (2 * char for char in sorted(set(text)))  # at the start of a word, and inside one
 
 
-def training_parts(texts: Iterable[str]) -> Iterator[str]:
-    "`texts` as a tokenizer's trainer can take them."
+def training_parts(texts: Iterable[str], run_weight: int = 1) -> Iterator[str]:
+    "`texts` as a tokenizer's trainer can take them; a byte in a run without spaces costs it `run_weight` others."
     for text in texts:
-        yield from _sample(text) if len(text) > _LONG_TEXT else cut_at_spaces(text, _LONGEST_WORD)
+        yield from _sample(text, run_weight) if len(text) > _LONG_TEXT else cut_at_spaces(text, _LONGEST_WORD)

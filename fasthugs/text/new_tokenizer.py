@@ -6,6 +6,7 @@
 __all__ = ['read_texts', 'save_tokenizer', 'train_tokenizer']
 
 # %% ../../nbs/text/new_tokenizer.ipynb #63d0c449
+import hashlib
 import json
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -24,7 +25,6 @@ from ..portable import write_tokenizer
 from .documents import texts_of
 from .long_texts import training_parts
 from .sources import read_documents
-from .vocab import digest
 
 # %% ../../nbs/text/new_tokenizer.ipynb #e941640d
 _SPECIALS = {
@@ -76,8 +76,9 @@ def _trained(texts: Iterator[str], vocab_size: int, kind: str, lowercase: bool) 
     # The space before a mask belongs to the token that it hides.
     specials = [AddedToken(token, lstrip=token == "[MASK]", special=True) for token in _SPECIALS.values()]
     backend, trainer = _untrained(kind, lowercase, vocab_size=vocab_size, special_tokens=specials, show_progress=False)
+    parts = training_parts(texts, run_weight=4 if kind == "unigram" else 1)  # it starts from every repeated substring
     try:
-        backend.train_from_iterator(training_parts(texts), trainer)
+        backend.train_from_iterator(parts, trainer)
     except Exception as error:
         if "not large enough" not in str(error):
             raise
@@ -100,10 +101,22 @@ def save_tokenizer(tok: Any, path: PathLike) -> None:
         write_tokenizer(tok, partial, Hub())
 
 
+def _texts_digest(texts: list[str]) -> str:
+    "`digest(texts)`, without holding their JSON, which has six bytes for a Chinese character."
+    checksum = hashlib.sha256(b"[")
+    for number, text in enumerate(texts):
+        checksum.update(b', "' if number else b'"')
+        for start in range(0, len(text), 1 << 20):
+            checksum.update(json.dumps(text[start : start + (1 << 20)])[1:-1].encode())
+        checksum.update(b'"')
+    checksum.update(b"]")
+    return checksum.hexdigest()[:32]
+
+
 def _kept(folder: Path, texts: Iterator[str], settings: dict[str, Any]) -> Any:
     "The tokenizer in `folder`, trained first if it is not there. Of several processes, one trains and the rest wait."
     start = list(islice(texts, 100))
-    asked, record = settings | {"text": digest(start)}, folder / "trained-with.json"
+    asked, record = settings | {"text": _texts_digest(start)}, folder / "trained-with.json"
     with writing_to(folder), FileLock(folder.with_name(f".{folder.name}.lock")):
         if not record.exists():
             if (folder / "tokenizer_config.json").exists() and not (folder / ".training").exists():

@@ -229,7 +229,7 @@ def write_store(
         files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in dtypes}
 
         def append(name: str, values: Any) -> None:
-            content = np.ascontiguousarray(values, dtypes[name])  # no copy of a long document's ids
+            content = np.ascontiguousarray(values, dtypes[name]).data  # no copy of a long document's ids
             files[name].write(content)
             checksums[name].update(content)
 
