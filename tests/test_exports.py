@@ -97,6 +97,7 @@ EXPORTS = {
     "all-global": lambda toks: learner(toks["bpe"], modernbert(layer_types=["full_attention"] * 3)),
     "lengthened": lambda toks: learner(toks["bpe"], modernbert(max_position_embeddings=16), max_seq_len=80),
     "bert": lambda toks: learner(with_markers(toks), tiny_config()),
+    "distilbert": lambda toks: learner(with_markers(toks), tiny_config("distilbert", max_position_embeddings=99)),
     "bert-pairs": lambda toks: tiny_classifier(toks["wordpiece"], "pairs"),
     "roberta": lambda toks: learner(roberta_tokenizer(toks), tiny_config("roberta", max_position_embeddings=1200)),
     "roberta-pairs": lambda toks: tiny_classifier(toks["bpe"], "pairs", "roberta"),

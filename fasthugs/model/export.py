@@ -7,6 +7,7 @@ __all__ = ['library_versions', 'model_card', 'save_pretrained', 'push_to_hub']
 
 # %% ../../nbs/model/export.ipynb #46414562
 import copy
+import inspect
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -78,6 +79,15 @@ def _write_weights(model: WrappedModel, folder: Path) -> None:
     add_older_keys(model.hf_model.config, folder, **changes)
 
 
+def _input_names(model: WrappedModel) -> list[str]:
+    "Pipelines give a model what its tokenizer lists, and transformers 4 fails on an input that it does not take."
+    names = list(model.vocab.tok.model_input_names)
+    if model.uses_segments:
+        return names if "token_type_ids" in names else [*names, "token_type_ids"]
+    takes_segments = "token_type_ids" in inspect.signature(model.hf_model.forward).parameters
+    return [name for name in names if takes_segments or name != "token_type_ids"]
+
+
 def _write_model(model: WrappedModel, folder: Path, facts: Mapping[str, object], max_length: int | None) -> None:
     for name, content in (model.origin.spare_files or {}).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -85,8 +95,7 @@ def _write_model(model: WrappedModel, folder: Path, facts: Mapping[str, object],
     _write_weights(model, folder)
     tok = copy.copy(model.vocab.tok)
     tok.model_max_length = max_length or model.max_length or tok.model_max_length
-    if model.uses_segments and "token_type_ids" not in tok.model_input_names:  # or pipelines would leave them out
-        tok.model_input_names = [*tok.model_input_names, "token_type_ids"]
+    tok.model_input_names = _input_names(model)
     write_tokenizer(tok, folder, model.vocab.hub)
     (folder / "README.md").write_text(model_card(model, facts), encoding="utf-8")
     mark_as_model(folder, {"format": 1, "versions": library_versions()})
