@@ -8,7 +8,8 @@ __all__ = ['MaskedRows']
 # %% ../../nbs/data/display.ipynb #bb635236
 import html
 import sys
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from .masking import IGNORE
 from ..errors import printable
+from ..text.tags import Entity
 from ..text.vocab import Vocab
 
 # %% ../../nbs/data/display.ipynb #3375f4d6
@@ -79,6 +81,22 @@ def _as_html(part: str | _Target) -> str:
     return f'<span title="{part.kind}" style="{style}">{body[part.kind]}{guess}</span>'
 
 
+def _box(legend: str, rows: Iterable[str]) -> str:
+    style = "border-top:1px solid rgba(128,128,128,.35);padding:6px 0"
+    body = "".join(f'<div dir="auto" style="{style}">{row}</div>' for row in rows)
+    # The classes keep MathJax from typesetting what stands between two dollar signs.
+    box = 'class="tex2jax_ignore mathjax_ignore" style="line-height:1.9"'
+    return f'<div {box}><div style="padding-bottom:6px">{legend}</div>{body}</div>'
+
+
+def _show(rows: object) -> None:
+    ipython = sys.modules.get("IPython")
+    if ipython and ipython.get_ipython():
+        ipython.display.display(rows)
+    else:
+        print(rows)
+
+
 @dataclass(repr=False)
 class MaskedRows:
     "Rows with their targets marked and the answers beside them."
@@ -107,16 +125,66 @@ class MaskedRows:
 
     def _repr_html_(self) -> str:
         legend = " &emsp; ".join(f"{target.kind}: {_as_html(target)}" for target in _LEGEND)
-        style = "border-top:1px solid rgba(128,128,128,.35);padding:6px 0"
-        rows = "".join(f'<div dir="auto" style="{style}">{"".join(map(_as_html, row))}</div>' for row in self.rows)
-        # The classes keep MathJax from typesetting what stands between two dollar signs.
-        box = 'class="tex2jax_ignore mathjax_ignore" style="line-height:1.9"'
-        return f'<div {box}><div style="padding-bottom:6px">{legend}</div>{rows}</div>'
+        return _box(legend, ("".join(map(_as_html, row)) for row in self.rows))
 
     def show(self) -> None:
         "Display the rows in a notebook, or print them."
-        ipython = sys.modules.get("IPython")
-        if ipython and ipython.get_ipython():
-            ipython.display.display(self)
+        _show(self)
+
+# %% ../../nbs/data/display.ipynb #cb3c5fd1
+class _Marked(NamedTuple):
+    text: str
+    type: str | None = None
+    is_wrong: bool = False
+
+    def __str__(self) -> str:
+        return printable(self.text if self.type is None else f"[{self.text} | {self.type}{' x' * self.is_wrong}]")
+
+    def as_html(self) -> str:
+        text, kind = (html.escape(printable(part)) for part in (self.text, self.type or ""))
+        if self.type is None:
+            return text
+        hue, line = zlib.crc32(kind.encode()) * 137 % 360, "dashed" if self.is_wrong else "solid"
+        style = f"background:hsla({hue},75%,55%,.22);border-bottom:2px {line} hsl({hue},65%,48%);padding:1px 3px"
+        return f'<span style="{style}">{text} <small><b>{kind}{" ✗" * self.is_wrong}</b></small></span>'
+
+
+def _marked(words: Sequence[str], spans: Sequence[Entity], others: Sequence[Entity]) -> list[_Marked]:
+    parts: list[_Marked] = []
+    at, agreed = 0, set(others)
+    for span in spans:
+        entity = _Marked(" ".join(words[span.start : span.end]), span.type, span not in agreed)
+        parts += [*map(_Marked, words[at : span.start]), entity]
+        at = span.end
+    return parts + list(map(_Marked, words[at:]))
+
+
+@dataclass(repr=False)
+class TaggedRows:
+    "Sentences with their entities marked, each as one or two named lines."
+
+    rows: list[dict[str, list[_Marked]]]
+
+    def add(self, words: Sequence[str], answers: list[Entity], guesses: list[Entity] | None = None) -> None:
+        "Add a sentence, perhaps with a model's guesses."
+        if guesses is None or guesses == answers:
+            self.rows.append({"" if guesses is None else "right": _marked(words, answers, answers)})
         else:
-            print(self)
+            self.rows.append({"answer": _marked(words, answers, guesses), "guess": _marked(words, guesses, answers)})
+
+    def __repr__(self) -> str:
+        return "\n\n".join(
+            "\n".join(f"{f'{i} {name}'.strip()}: {' '.join(map(str, line))}" for name, line in row.items())
+            for i, row in enumerate(self.rows)
+        )
+
+    def _repr_html_(self) -> str:
+        def as_html(name: str, line: list[_Marked]) -> str:
+            label = f'<small style="display:inline-block;width:4.5em;opacity:.65">{name}</small>' if name else ""
+            return label + " ".join(part.as_html() for part in line)
+
+        return _box("", ("<br>".join(map(as_html, row, row.values())) for row in self.rows))
+
+    def show(self) -> None:
+        "Display the rows in a notebook, or print them."
+        _show(self)

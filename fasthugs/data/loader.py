@@ -109,6 +109,7 @@ class ShuffledSortedDL(SortedDL):
     "Batches of rows of similar length, in a new order each epoch. Every row comes once: `drop_last` has no effect."
 
     cuts_short = False  # whether a long document loses its end, instead of becoming several rows
+    windows: type | None = None  # what cuts documents into rows, in place of `Windows`
     mask_rate: float | None = None  # in place of the transform's, which training and validation share
 
     def __init__(
@@ -170,7 +171,7 @@ class ShuffledSortedDL(SortedDL):
             parts = (
                 self._plan.parts if self._plan else self.dataset.parts if is_corpus else [tokenize_items(self.dataset)]
             )
-            rows = Rows(parts, self.vocab.frame, self.max_seq_len, self.join, self.cuts_short)
+            rows = Rows(parts, self.vocab.frame, self.max_seq_len, self.join, self.cuts_short, self.windows)
             mixture = (
                 Mixture(rows.lengths, rows.first_row, self.dataset.weights)
                 if is_corpus and self.dataset.weights

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import FasthugsError
 from ..options import MOST_PROCESSES, check_choice, check_counts, check_range, check_whole, option
-from ..text.options import LabelOptions, ReadOptions
+from ..text.options import LabelOptions, ReadOptions, TagOptions
 
 # %% ../../nbs/data/options.ipynb #a46dd860
 class DefaultRate(float):
@@ -103,3 +103,14 @@ class ClassifierOptions(LabelOptions, BatchOptions):
     def __post_init__(self) -> None:
         LabelOptions.__post_init__(self)
         BatchOptions.__post_init__(self)
+
+# %% ../../nbs/data/options.ipynb #b9531c01
+@dataclass(frozen=True)
+class TaggerOptions(TagOptions, BatchOptions):
+    "The options of a tagger's data."
+
+    def __post_init__(self) -> None:
+        TagOptions.__post_init__(self)
+        BatchOptions.__post_init__(self)
+        if len(self.columns) > 1 or self.cleaners or self.unit != "line":
+            raise FasthugsError("Each tag belongs to a word as it is given; leave out pair_col, rules and unit.")

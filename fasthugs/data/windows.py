@@ -135,6 +135,7 @@ class Rows:
         max_seq_len: int,
         join: bool = False,
         cut: bool = False,
+        windows: type | None = None,  # a class like `Windows` that cuts in a way of its own
     ) -> None:
         self.parts: list[Any] = []
         lengths = []
@@ -150,7 +151,7 @@ class Rows:
             self.parts.append(
                 JoinedWindows(store, documents, room, frame.single[1][-1])
                 if join
-                else (Beginnings if cut else PairWindows if pairs else Windows)(store, documents, room)
+                else (windows or (Beginnings if cut else PairWindows if pairs else Windows))(store, documents, room)
             )
             lengths.append(self.parts[-1].lengths.astype(np.min_scalar_type(max_seq_len)) + frame.size(pairs))
         self.first_row = np.cumsum([0, *map(len, lengths)])

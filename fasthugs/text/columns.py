@@ -35,12 +35,25 @@ def plain_name(name: Any) -> str:
     "A column name without regard to case, spaces, hyphens and underscores."
     return re.sub(r"[\s_\-]+", "", str(name)).casefold()
 
+# %% ../../nbs/text/columns.ipynb #f0cc90c8
+class OneOf(str):
+    "A column that goes by any of several names, of which the earlier win."
 
+    names: tuple[str, ...]
+
+    def __new__(cls, *names: str) -> "OneOf":
+        column = super().__new__(cls, names[0])
+        column.names = names
+        return column
+
+# %% ../../nbs/text/columns.ipynb #a803a07f
 def _position(column: Column, width: int) -> int | None:
     return int(column) if re.fullmatch(r"[0-9]{1,9}", str(column)) and int(column) < width else None
 
 
 def _matches(names: Sequence[Any], column: Column) -> list[int]:
+    if isinstance(column, OneOf):
+        return next(filter(None, (_matches(names, name) for name in column.names)), [])
     exact = [i for i, name in enumerate(names) if name == column]
     if exact or (isinstance(column, int) and 0 <= column < len(names)):
         return exact
@@ -232,5 +245,5 @@ def field_values(
         for row in reached:
             first, *others = (row[i] for i in paths)
             is_many = fields[0].steps and isinstance(first, LISTS) and len(first) and isinstance(first[0], str)
-            for text in first if is_many else [first]:  # type: ignore[attr-defined]
+            for text in first if is_many and not reading.keeps_lists else [first]:  # type: ignore[attr-defined]
                 yield number, record_value([text, *others], reading)

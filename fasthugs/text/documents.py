@@ -55,7 +55,7 @@ def per_word_tags(place: str) -> FasthugsError:
     "The error for data that is meant for tagging words."
     return FasthugsError(
         f"{place} has a tag for each word, as for named entities, but a classifier labels whole texts; "
-        "give whole texts with one label each, or with label_kind 'multi' to predict which tags occur."
+        "use 'fasthugs tag' or TaggerDataLoaders, or give label_kind 'multi' to predict which tags occur in a text."
     )
 
 
@@ -128,6 +128,7 @@ class Reading:
     label_cols: Sequence[Column] = ()
     label_cells: Sequence[Any] = ()  # those of the document that was given last
     place: str = ""  # and where it stands
+    keeps_lists: bool = False  # a list of texts at the end of a path is one value, such as a sentence's words
 
     def note(self, message: str) -> None:
         "Tell the user, and remember it for whoever reuses the result."

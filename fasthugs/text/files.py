@@ -174,10 +174,10 @@ def _files_under(folder: Path) -> list[Path]:
     return [file for entry in entries for file in (_files_under(entry) if entry.is_dir() else [entry])]
 
 
-def _folder_files(folder: Path) -> list[Path]:
+def _folder_files(folder: Path, is_data: Callable[[Path], bool]) -> list[Path]:
     with reading_from(folder):
         files = _without_paperwork(_files_under(folder), folder)
-    known, others = ([file for file in files if _is_data(file) == wanted] for wanted in (True, False))
+    known, others = ([file for file in files if is_data(file) == wanted] for wanted in (True, False))
     if not known:
         raise FasthugsError(
             f"The folder {folder} has no files that end in {', '.join(_READERS)}; "
@@ -219,12 +219,12 @@ def _not_our_output(path: Path) -> Path:
     return path
 
 
-def find_files(paths: Iterable[PathLike]) -> list[Path]:
-    "Each file that `paths` name or contain, once."
+def find_files(paths: Iterable[PathLike], is_data: Callable[[Path], bool] = _is_data) -> list[Path]:
+    "Each file that `paths` name, or that their folders contain and `is_data` accepts, once."
     found = (
         file
         for path in paths
         for match in map(_not_our_output, expand(path))
-        for file in (_folder_files(match) if match.is_dir() else [match])
+        for file in (_folder_files(match, is_data) if match.is_dir() else [match])
     )
     return list({os.path.realpath(file): file for file in found}.values())

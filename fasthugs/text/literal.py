@@ -56,6 +56,13 @@ class LiteralTokenizer:
         rows = Ragged.of([encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)])
         return Ragged(self.original_ids[rows.ids], rows.lengths, rows.splits)
 
+    def with_ends(self, texts: list[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        "The ids of each text, and the character at which each token ends."
+        return [
+            (self.original_ids[encoding.ids], np.array([end for _, end in encoding.offsets], np.int64))
+            for encoding in self.backend.encode_batch(texts, add_special_tokens=False)
+        ]
+
     def last_token_size(self, text: str) -> int:
         "How many characters of `text` its last token stands for."
         encoding = self.backend.encode(text, add_special_tokens=False)

@@ -85,3 +85,19 @@ class LabelOptions:
     def label_cols(self) -> list[Column]:
         "`label_col` as a list."
         return [self.label_col] if isinstance(self.label_col, Column) else list(self.label_col or ())
+
+# %% ../../nbs/text/options.ipynb #3c09840d
+@dataclass(frozen=True)
+class TagOptions:
+    "Where a tagged source has its tags, and what they are."
+
+    label_col: Column | None = option(None, "the column with the tags, by name or position; found by itself", str)
+    sentence_col: Column | None = option(None, "in a table with a word in each row, what names its sentence", str)
+    tag_names: Sequence[str] | None = option(None, "the names of tags that are given as numbers, in order", list[str])
+
+    def __post_init__(self) -> None:
+        for keyword in ("label_col", "sentence_col"):
+            if not isinstance(getattr(self, keyword), Column | None):
+                raise FasthugsError(f"{keyword} is no name or position of a column; give one name, or count from 0.")
+        if isinstance(self.tag_names, str) or not all(isinstance(name, str) for name in self.tag_names or ()):
+            raise FasthugsError("tag_names is no list of names; give one such as ['O', 'B-PER', 'I-PER'].")
