@@ -40,6 +40,11 @@ def with_labels(*cells):
     return [{"text": A, "label": cell} for cell in cells]
 
 
+def test_json_lines_named_as_a_table_and_a_lone_column_named_as_text():
+    assert read(saved("a.csv", FRAME.to_json(orient="records", lines=True))) == TEXTS
+    assert read(saved("a.txt", 'text\n"Yes, at noon."\nNo')) == ["Yes, at noon.", "No"]
+
+
 @pytest.mark.parametrize("name", ["a.txt", "a.dat"])
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
@@ -71,6 +76,10 @@ def test_a_text_file_with_a_title_or_without_a_header_can_be_a_table():
         (f"<?xml version='1.0'?><doc>{A}</doc>", "XML"),
         ("".join(f"<p>{text}</p>\n" for text in TEXTS), "HTML"),
         ("".join(f"{i}\n00:00:0{i},000 --> 00:00:09,000\n{text}\n\n" for i, text in enumerate(TEXTS)), "subtitles"),
+        (f"<div><p>{A}</p><p>{B}</p></div>", "HTML"),
+        ("<corpus>\n" + "".join(f'<s id="1">{text}</s>\n' for text in TEXTS) + "</corpus>", "XML"),
+        ("".join(f"__label__x {text}\n" for text in TEXTS), "fastText"),
+        ("@read1\nACGT\n+\nIIII\n", "FASTQ"),
         ("Anna B-PER\nwent O\nhome O\n\nShe O\nslept O\n", "CoNLL"),
         ("".join(f"{ {'text': text} }\n" for text in TEXTS), "JSON Lines"),
         (FRAME.to_csv(sep="\t", header=False), "a table.*text_col"),
@@ -95,6 +104,7 @@ def test_doubtful_text_is_read_with_one_warning(content, cause):
         ["\tAn indented line", "\tand another", "\tand a third"],
         ["> Are you coming?", "Yes", "> When?", "Soon"],
         ["[1] A footnote", "{braces} and <angles>", '"Quoted", she said'],
+        ["<!-- a comment -->" * 500],
         ["<s> the tide came in </s>"] * 5,
         ["the tide came in at noon and nobody had moved the boats"] * 20,
         [f"{A} {B}"] * 20,
@@ -146,6 +156,7 @@ def test_paperwork_is_left_out_of_folders_and_patterns():
     [
         f'id,text\n1,"{A}\n2,{B}\n3,A screen of 15"\n',
         f'text;label\n"{A};x\n{B};y\nA screen of 15";x\n{C};y\n',
+        f'title,text\nFirst,"{A}\nSecond,{B}\nThird,A screen of 15"\nFourth,{C}\n',
         f'text\n"{A}\n{B}\nA screen of 15"\n{C}\n',
     ],
 )
@@ -156,7 +167,15 @@ def test_rows_between_stray_quotes_are_named(content):
 
 @pytest.mark.parametrize("suffix", ["csv", "xlsx"])
 @pytest.mark.parametrize(
-    "row", [["Total", 3, None], [None, "Grand total:", 2], ["TOTAL", None, 2], [4, "Total", 2], [None, "Summe", None]]
+    "row",
+    [
+        ["Total", 3, None],
+        [None, "Grand total:", 2],
+        ["TOTAL", None, 2],
+        [4, "Total", 2],
+        [None, "Total", "3 reviews"],
+        [None, "Summe", None],
+    ],
 )
 def test_a_row_of_totals_is_no_example(row, suffix):
     frame = pd.DataFrame([[1, "Total", 1], [2, B, 0], [3, "Total recall", 1], row], columns=FRAME.columns, dtype=object)
@@ -223,8 +242,24 @@ def test_numbers_with_both_separators_are_plain():
 @pytest.mark.parametrize("text", ["Anna went home early", ["Anna", "went", "home", "early"]])
 @pytest.mark.parametrize("tags", [["B-PER", "O", "O", "O"], [1, 0, 0, 0], ["NOUN", "VERB", "ADV", "ADV"]])
 def test_a_tag_for_each_word_is_no_multi_label_task(text, tags):
-    with pytest.raises(FasthugsError, match="item 1 has a tag for each word"):
+    with pytest.raises(FasthugsError, match="has a tag for each word"):
         labels([{"words": text, "label": tags}] * 3)
+    with pytest.raises(FasthugsError, match="has a tag for each word"):
+        labels([{"id": "s1", "words": text, "label": tags}] * 3)
+
+
+def test_a_vector_of_flags_is_no_list_of_names():
+    records = with_labels([0, 1, 0], [1, 0, 0])
+    with pytest.raises(FasthugsError, match="item 1 has a list of 0 and 1"):
+        labels(records)
+    assert labels(records, label_col=["label.0", "label.1", "label.2"]) == [["label.1"], ["label.0"]]
+
+
+def test_ten_thousand_classes_are_one_number_an_example():
+    options = ClassifierOptions()
+    examples = read_examples(with_labels(*(f"c{i:05}" for i in range(10_000))), options)
+    answers = Labels.of(examples, options).encode(examples)
+    assert answers.tolist() == list(range(10_000)) and answers.nbytes == 80_000
 
 
 def test_tags_in_one_cell_are_no_class_and_can_be_asked_for_as_labels():

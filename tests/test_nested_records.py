@@ -142,6 +142,15 @@ def test_other_layouts_are_read_or_their_path_is_named(content, column):
         assert repr(column) in str(caught.value)
 
 
+def test_a_doubtful_layout_is_announced():
+    with pytest.warns(FasthugsWarning, match="list 'tags'.*not 'story.body'"):
+        read(saved({"tags": ["sea", "boats"], "story": {"body": A}}))
+    with pytest.warns(FasthugsWarning, match="pairs of texts.*position"):
+        read(saved([[A, "x"], [B, "y"]]))
+    assert labelled("a.json", text_col=0, label_col=1) == [(A, "x"), (B, "y")]
+    assert read(saved([[A, B], [B, C]])) == [(A, B), (B, C)]
+
+
 def test_an_object_beyond_the_limit_has_its_list_streamed(monkeypatch):
     monkeypatch.setattr(json_layouts, "MAX_DOCUMENT_CHARS", 100)
     monkeypatch.setattr(json_layouts, "_CHUNK_CHARS", 64)

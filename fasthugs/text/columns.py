@@ -9,11 +9,12 @@ __all__ = ['SAMPLE_ROWS', 'ColumnError', 'plain_name', 'has_text_name', 'wordine
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from statistics import mean
 from typing import Any, NamedTuple
 
 from ..errors import FasthugsError, suggestion
-from .documents import Labelled, Pair, Reading
+from .documents import Labelled, Pair, Reading, has_tag_per_word, per_word_tags
 from .nested import LISTS, Steps, follow, strings_in
 from .options import Column
 
@@ -190,6 +191,13 @@ def _text_column(names: Sequence[object], sample: Sample, source: str, reading: 
     return found[0]
 
 
+def _are_tagged_words(cells: Sequence[object], labels: Sequence[object]) -> bool:
+    words = [cell for cell in cells if isinstance(cell, LISTS) and len(cell) > 2 and isinstance(cell[0], str)]
+    return all(wordiness(cell) < 2 for cell in cells) and any(
+        has_tag_per_word(*pair) for pair in product(words, labels)
+    )
+
+
 def choose_fields(names: Sequence[object], sample: Sample, source: str, reading: Reading) -> list[Field]:
     "The text field, or the pair of them, and then any labels, given the first rows as `sample`."
     labels = [_named_field(names, sample, column, source, "label_col") for column in reading.label_cols]
@@ -212,6 +220,8 @@ def choose_fields(names: Sequence[object], sample: Sample, source: str, reading:
         )
     ):
         raise ColumnError(f"{source} has no text beside its labels; its columns are {_listed(names)}.")
+    if labels and rows and _are_tagged_words(rows[0], sample[0][labels[0].position :][:1]):
+        raise per_word_tags(source)
     return [Field(rest[_text_column([names[i] for i in rest], rows, source, reading)]), *labels]
 
 # %% ../../nbs/text/columns.ipynb #6d73961e

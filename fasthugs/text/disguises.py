@@ -18,7 +18,7 @@ from fasthugs.text.columns import has_text_name, wordiness
 from fasthugs.text.documents import Reading
 
 # %% ../../nbs/text/disguises.ipynb #d4d9f768
-_MARKUP = r"\s*(<!--.*?-->\s*)*<(\?xml|!doctype|html|head|body)\b"
+_MARKUP = re.compile(r"\s*(<!--.*?-->\s*)*+<(\?xml|!doctype|html|head|body)\b", re.IGNORECASE | re.DOTALL)
 
 
 def refuse_impostor(path: Path, start: str, is_plain_text: bool) -> None:
@@ -29,7 +29,7 @@ def refuse_impostor(path: Path, start: str, is_plain_text: bool) -> None:
         raise FasthugsError(f"{path} is only a git-annex pointer; run 'git annex get' to fetch the file itself.")
     if start.startswith("{\\rtf"):
         raise FasthugsError(f"{path} is rich text (RTF); save it as plain text.")
-    if not is_plain_text and re.match(_MARKUP, start, re.IGNORECASE | re.DOTALL):
+    if not is_plain_text and _MARKUP.match(start):
         raise FasthugsError(f"{path} is HTML or XML, and not what its name says; download or export the data again.")
 
 # %% ../../nbs/text/disguises.ipynb #38611532
@@ -43,7 +43,7 @@ def _share(lines: Sequence[str], pattern: str) -> float:
 
 def is_json(start: str) -> bool:
     "Whether a file begins with an object or an array of objects or strings."
-    return bool(re.match(r'\s*(\[?\s*\{\s*"[^"\n]*"\s*:|\[\s*"([^"\\\n]|\\.)*"\s*,\s*")', start))
+    return bool(re.match(r'\s*(\[?\s*\{\s*"[^"\n]*"\s*:|\[\s*"([^"\\\n]|\\.)*"\s*,\s*")', start[:10_000]))
 
 
 def is_fasta(lines: Sequence[str]) -> bool:
@@ -56,6 +56,8 @@ def is_fasta(lines: Sequence[str]) -> bool:
 def has_header(lines: Sequence[str], reading: Reading) -> bool:
     "Whether `lines` are a table with a row that names the text column, perhaps under a title."
     filled = [line for line in lines if line.strip()]
+    if len(filled) > 1 and filled[0].strip() in (reading.options.columns or ["text"]):  # a table of one column
+        return True
     for top, separator in product(range(min(10, len(filled))), "\t,;|"):
         header, below = filled[top], filled[top + 1 :]
         if (
@@ -107,7 +109,8 @@ def _is_wrapped(lines: Sequence[str]) -> bool:
 def doubt_about(lines: Sequence[str], unit: str) -> str | None:
     "What a text file that begins with `lines` seems to be, if not plain prose, and what to do about it."
     start = "".join(lines)[:10_000]
-    if re.match(_MARKUP, start, re.IGNORECASE | re.DOTALL) or _share(lines, r"^<[a-zA-Z/].*(?<!</s)>$") > 0.5:
+    tags = re.findall(r"</?(?!s>|unk>)[a-zA-Z][\w:-]*(?: [^<>]*)?/?>", start)  # <s> and <unk> are words in old corpora
+    if _MARKUP.match(start) or (start.lstrip().startswith("<") and len(tags) >= max(4, start.count("\n") / 2)):
         return "HTML or XML, and its tags were read as text; extract the text first, or strip the tags with rules"
     if _share(lines, r"^[\d:]+[.,]\d+ --> ") > 0.15:
         return "subtitles, and their times were read as text; extract the text first"
@@ -117,6 +120,10 @@ def doubt_about(lines: Sequence[str], unit: str) -> str | None:
         )
     if _share(lines, r"^\{['\"].*\},?$") > 0.5:
         return "records, but not from its first line on as JSON, so they were read as text; save them as JSON Lines"
+    if _share(lines, "__label__") > 0.9:
+        return "fastText's format, and its labels were read as text; save it as a table"
+    if re.match(r"@.*\n[A-Z]+\n\+", start):
+        return "FASTQ, and its names and scores were read as text; convert it to FASTA"
     if is_table(lines):
         return "a table, and its rows were read whole; name it .csv or .tsv to read one column, chosen by text_col"
     if unit == "line" and _is_wrapped(lines):

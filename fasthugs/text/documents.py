@@ -59,7 +59,8 @@ def per_word_tags(place: str) -> FasthugsError:
     )
 
 
-def _has_tag_per_word(words: object, tags: object) -> bool:
+def has_tag_per_word(words: object, tags: object) -> bool:
+    "Whether two cells are lists of one length."
     return isinstance(words, list | np.ndarray) and isinstance(tags, list | np.ndarray) and len(words) == len(tags)
 
 # %% ../../nbs/text/documents.ipynb #80304265
@@ -92,7 +93,7 @@ def as_document(value: Any) -> Document:
         if len(value) != 2 or not all(isinstance(item, str) for item in value):
             raise TypeError(
                 "a list stands there that is neither token ids nor a pair of texts "
-                "(to make each item a document, end text_col with '.*')"
+                "(choose an item by its position, or end text_col with '.*' for each one)"
             )
         return Pair(*value)
     return Pair(*map(as_text, value)) if isinstance(value, Pair) else as_text(value)
@@ -157,7 +158,7 @@ class Reading:
             try:
                 document = as_document(value)
             except TypeError as error:
-                if self.label_cols and _has_tag_per_word(value, self.label_cells[0]):
+                if self.label_cols and has_tag_per_word(value, self.label_cells[0]):
                     raise per_word_tags(self.place) from None
                 self.reject(f"{place} {number}", str(error))
                 continue

@@ -132,7 +132,10 @@ def read_file(path: Path, reading: Reading) -> Iterator[Document]:
     reader = _READERS[file_format(path) or ".txt"]
     with reading_from(path):
         with open_bytes(path) as file:
-            refuse_impostor(path, file.read(500).decode("utf-8-sig", "replace"), reader is _read_unknown)
+            start = file.read(500).decode("utf-8-sig", "replace")
+        refuse_impostor(path, start, reader is _read_unknown)
+        if reader is read_csv and is_json(start):
+            reader = _read_unknown
         yield from reader(path, reading)
 
 # %% ../../nbs/text/files.ipynb #3c4da6b9

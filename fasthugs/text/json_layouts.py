@@ -19,7 +19,7 @@ from fasthugs.errors import FasthugsError, first_line
 from fasthugs.text.columns import has_text_name, wordiness
 from fasthugs.text.decoding import open_bytes
 from fasthugs.text.documents import MAX_DOCUMENT_CHARS, Reading, too_long
-from fasthugs.text.nested import are_ids
+from fasthugs.text.nested import are_ids, strings_in
 
 # %% ../../nbs/text/json_layouts.ipynb #0ae69bf0
 DECODER = json.JSONDecoder(strict=False)  # allows a raw tab inside a string
@@ -114,14 +114,17 @@ def records_in(whole: dict, reading: Reading) -> Iterable[object] | None:
         return whole.values()
     if len(lists) == len(whole) > 1 and (rows := _in_lists(lists, reading)) is not None:
         return rows
-    filled = [value for value in lists.values() if value and isinstance(value[0], dict | str)]
+    filled = [name for name, value in lists.items() if value and isinstance(value[0], dict | str)]
     if len(filled) != 1:
         return None
-    if any(wordiness(value) >= 8 for value in strings.values()):
+    words = {path: wordiness(text) for name, value in whole.items() for path, text in strings_in(value, name)}
+    inside = [path for path in words if path.startswith(f"{filled[0]}.")]
+    beside = max((path for path in words if path not in inside), key=words.__getitem__, default="")
+    if beside and words[beside] >= min(8, max([2, *(words[path] + 1 for path in inside)])):
         reading.note(
-            "Took the list inside a JSON object as its documents, and not the text beside it; text_col chooses."
+            f"Took the list {filled[0]!r} of a JSON object as its documents, and not {beside!r}; text_col chooses."
         )
-    return filled[0]
+    return lists[filled[0]]
 
 # %% ../../nbs/text/json_layouts.ipynb #c19d1229
 def streamed_records(path: Path, reading: Reading, refusal: LargeObject) -> Iterator[object]:

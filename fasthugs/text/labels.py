@@ -96,18 +96,29 @@ def read_examples(source: Any, options: Any) -> list[Example]:
     return examples
 
 # %% ../../nbs/text/labels.ipynb #5378fe1e
-def _has_tag_per_word(example: Example) -> bool:
-    "Unlike labels, tags repeat, and they are as many as the words or have the prefixes of IOB."
+def _is_tagged(example: Example) -> bool:
+    "Unlike labels, tags have the prefixes of IOB, or they repeat and are about as many as the words."
     tags = example.label if isinstance(example.label, list) else re.findall(r"[^\s,;'\"\[\]]+", example.label)
-    if len(set(tags)) == len(tags):
-        return False
-    words = example.document.split() if isinstance(example.document, str) else example.document
-    return len(tags) == len(words) > 2 or all(re.fullmatch(r"O|[BIESLU]-\S+", tag) for tag in tags)
+    if len(tags) > 1 and "O" in tags and all(re.fullmatch(r"O|[BIESLU]-\S+", tag) for tag in tags):
+        return True
+    text = example.document
+    least, most = (len(text.split()), len(re.findall(r"\w+|\S", text))) if isinstance(text, str) else (len(text),) * 2
+    return len(set(tags)) < len(tags) and 2 < least <= len(tags) <= most
+
+
+def _refuse_vectors(examples: Sequence[Example]) -> None:
+    "Read as names, the lists [0, 1, 0] and [1, 0, 0] would be the same two labels."
+    sizes = {len(_names_in(example)) for example in examples}
+    if len(sizes) == 1 and min(sizes) > 1 and all(set(_names_in(example)) <= {"0", "1"} for example in examples):
+        raise FasthugsError(
+            f"{examples[0].place} has a list of 0 and 1 for its labels; list the names of those that apply, "
+            "or give label_col a column for each, such as the paths 'label.0' and 'label.1'."
+        )
 
 
 def _guessed_kind(examples: Sequence[Example]) -> str:
     first = examples[:100]
-    if len(tagged := list(filter(_has_tag_per_word, first))) > len(first) / 4:
+    if len(tagged := list(filter(_is_tagged, first))) > len(first) / 4:
         raise per_word_tags(tagged[0].place)
     if any(isinstance(example.label, list) for example in examples):
         return "multi"
@@ -182,6 +193,7 @@ class Labels:
         kind = options.label_kind or _guessed_kind(examples)
         if kind == "number" or len(options.label_cols) > 1:
             return cls(kind, tuple(map(str, options.label_cols)))
+        _refuse_vectors(examples)
         names = sorted({name for example in examples for name in _names_in(example)})
         if len(names) < 2:
             raise FasthugsError(f"The source has fewer than two different labels ({names}); check label_col.")

@@ -28,8 +28,12 @@ def is_number(cell: object) -> bool:
     return bool(re.fullmatch(r"[-+−$€£(\s]*\d[\d.,'\s]*(e[-+]?\d+)?[%$€£)\s]*", str(cell)[:100]))
 
 
+def _is_count(cell: object) -> bool:
+    return is_number(cell) or bool(re.fullmatch(r"n ?= ?\d+|\d+ [a-z]+s", str(cell)[:50]))  # as in "25 reviews"
+
+
 def _is_total(cells: Sequence[object], text_column: int, is_last: bool) -> bool:
-    words = [i for i, cell in enumerate(cells) if cell is not None and str(cell).strip() and not is_number(cell)]
+    words = [i for i, cell in enumerate(cells) if cell is not None and str(cell).strip() and not _is_count(cell)]
     if not words or not all(_TOTAL.fullmatch(str(cells[i])[:50]) for i in words):
         return False
     return is_last or text_column not in words or any(cell in (None, "") for cell in cells)
@@ -54,7 +58,7 @@ def _shape(cell: object) -> str:
     return re.sub(r"\d+", "0", str(cell)[:100].strip())
 
 
-def _holds_rows(cells: Sequence[object], separator: str, shapes: set[tuple[int, str]]) -> bool:
+def _holds_rows(cells: Sequence[object], separator: str, shapes: set[tuple[int, str]], is_alone: bool) -> bool:
     width = len(cells)
     column = next(i for i, cell in enumerate(cells) if "\n" in str(cell))
     lines = [line.split(separator) for line in separator.join(map(str, cells)).split("\n") if line]
@@ -63,6 +67,10 @@ def _holds_rows(cells: Sequence[object], separator: str, shapes: set[tuple[int, 
         outer = [(i, _shape(parts[i if i < column else i - width])) for i in range(width) if i != column]
         return any(shape and (i, shape) in shapes for i, shape in outer)
 
+    has_id = any(is_number(cell) for cell in cells)  # which would be the better witness
+    are_even = all(len(parts) == width and all(part[:1].strip() for part in parts) for parts in lines[1:])
+    if is_alone and len(lines) > 2 and are_even and not has_id:
+        return True
     return len(lines) > 1 and all(len(parts) >= width and is_row(parts) for parts in lines)
 
 
@@ -71,14 +79,12 @@ def watching_quotes(rows: Iterable[Row], separator: str, source: str, reading: R
     rows = iter(rows)
     sample = list(islice(rows, SAMPLE_ROWS))
     shapes = {(i, _shape(cell)) for _, cells in sample for i, cell in enumerate(cells)}
-    # A lone column has no neighbours to tell by. There, it is odd if just one cell has several lines.
-    tall = [number for number, cells in sample if len(cells) == 1 and "\n" in str(cells[0])]
+    tall = [number for number, cells in sample if any("\n" in str(cell) for cell in cells)]
     rest = chain(sample, rows)
     for number, cells in rest:
         yield number, cells
-        if (breaks := "".join(cells).count("\n")) and (  # type: ignore[arg-type]
-            _holds_rows(cells, separator, shapes) if len(cells) > 1 else tall == [number] and breaks > 1
-        ):
+        breaks = "".join(map(str, cells)).count("\n")
+        if breaks and _holds_rows(cells, separator, shapes, is_alone=tall == [number]):
             reading.note(
                 f"{source}, line {number}: a quote joins {breaks + 1} lines that look like rows into one cell; "
                 "if it is a stray quote, remove it."

@@ -16,7 +16,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .columns import SAMPLE_ROWS, Field, choose_fields, field_values, plain_name
+from .columns import SAMPLE_ROWS, Field, choose_fields, field_values, plain_name, wordiness
 from .decoding import open_bytes, open_text, read_lines
 from .documents import Document, Reading
 from .json_layouts import DECODER, LargeObject, json_fault, json_values, records_in, streamed_records
@@ -80,8 +80,18 @@ def _json_documents(
     records: Iterable[tuple[int, object]], path: Path, unit: str, reading: Reading
 ) -> Iterator[Document]:
     "JSON may have rows without names, whose cells are then chosen by position."
+    records = iter(records)
+    sample = list(islice(records, SAMPLE_ROWS))
+    records = chain(sample, records)
+    twos = [
+        row
+        for _, row in sample
+        if isinstance(row, list) and len(row) == 2 and all(isinstance(cell, str) for cell in row)
+    ]
     if reading.options.columns and all(str(column).isdecimal() for column in reading.options.columns):
         records = ((number, dict(enumerate(row)) if isinstance(row, list) else row) for number, row in records)
+    elif len(twos) > 1 and any(max(map(wordiness, side)) < 2 for side in zip(*twos)):
+        reading.note(f"Took the rows of {path} for pairs of texts; if one is a label, give text_col as a position.")
     return read_records(records, str(path), unit, reading)
 
 
