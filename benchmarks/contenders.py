@@ -123,7 +123,7 @@ def run_ours(job: Job, learn, after_step) -> None:
         order, run_valid = 99, False
 
         def after_batch(self):
-            after_step(self.learn.batch_tokens)
+            after_step(self.learn.live.batch.tokens)
 
     with TemporaryDirectory() as out:
         learn.pretrain(

@@ -19,7 +19,7 @@ from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 
 from fasthugs.lm import MLMDataLoaders, ShuffledSortedDL, read_documents
 from fasthugs.model.deferred import DeferredLogits
-from fasthugs.model.wrapper import MLMModel
+from fasthugs.objectives.masked_model import MLMModel
 from fasthugs.train.optimizer import AdamW
 
 

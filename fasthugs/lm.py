@@ -9,9 +9,9 @@ __all__ = ['MLMTokenizer', 'AddSpecialTokens', 'MLMTokensLabels', 'ShuffledSorte
            'evaluate', 'compare_models', 'pseudo_log_likelihood', 'pseudo_perplexity', 'ClassifierDataLoaders',
            'classifier_learner', 'ClassifierLearner', 'compare_classifiers', 'train_ensemble', 'MagnitudePruning',
            'Checkpointing', 'RunLength', 'RunLog', 'SafeStep', 'Schedule', 'StopOnSignal', 'TokenAccumulation',
-           'ValidateEvery', 'Hogwild', 'launch', 'Datasets', 'DataBlock', 'ColReader', 'RandomSplitter', 'fix_html',
-           'load_learner', 'Callback', 'CSVLogger', 'EarlyStoppingCallback', 'GradientClip', 'ReduceLROnPlateau',
-           'SaveModelCallback', 'ShowGraphCallback']
+           'ValidateEvery', 'Hogwild', 'launch', 'PRESETS', 'Objective', 'Batch', 'Output', 'Head', 'objective_learner',
+           'Datasets', 'DataBlock', 'ColReader', 'RandomSplitter', 'fix_html', 'load_learner', 'Callback', 'CSVLogger',
+           'EarlyStoppingCallback', 'GradientClip', 'ReduceLROnPlateau', 'SaveModelCallback', 'ShowGraphCallback']
 
 # %% ../nbs/lm.ipynb #1f7cbf8d
 from . import quiet_imports  # noqa: F401
@@ -31,8 +31,18 @@ from .data.factories import MLMBlock, MLMDataLoaders
 from .data.labelled import ClassifierDataLoaders
 from .data.loader import ShuffledSortedDL
 from .data.transforms import AddSpecialTokens, MLMTokenizer, MLMTokensLabels
+from .devices.hogwild import Hogwild
+from .devices.launch import launch
 from .errors import FasthugsError, FasthugsWarning
-from .tasks.classify import ClassifierLearner, classifier_learner
+from .learner.building import objective_learner
+from .model.heads import Head
+from .model.presets import PRESETS
+from .objectives.classification import ClassifierLearner, classifier_learner
+from .objectives.masked import MLMLearner, mlm_learner
+from .runs.checkpoints import Checkpointing
+from .runs.length import RunLength
+from .runs.logs import RunLog
+from .runs.stopping import StopOnSignal, ValidateEvery
 from .tasks.evaluate import compare_models, evaluate
 from .tasks.saved import load_pretrained
 from .tasks.scores import pseudo_log_likelihood, pseudo_perplexity
@@ -41,16 +51,12 @@ from .text.cache import clear_cache, list_cache, prepare
 from .text.extend import extend_tokenizer
 from .text.new_tokenizer import train_tokenizer
 from .text.sources import read_documents
-from .train.checkpoints import Checkpointing
-from .train.hogwild import Hogwild
-from .train.launch import launch
-from .train.learner import MLMLearner, mlm_learner
-from .train.logs import RunLog
+from .train.batch import Batch
+from .train.objective import Objective, Output
 from .train.pruning import MagnitudePruning
-from .train.schedule import RunLength, Schedule
+from .train.schedule import Schedule
 from .train.state import TrainingState
 from .train.stepping import SafeStep, TokenAccumulation
-from .train.stopping import StopOnSignal, ValidateEvery
 
 # %% ../nbs/lm.ipynb #e05fe9b8
 _all_ = [
@@ -60,7 +66,8 @@ _all_ = [
     evaluate, compare_models, pseudo_log_likelihood, pseudo_perplexity,
     ClassifierDataLoaders, classifier_learner, ClassifierLearner, compare_classifiers, train_ensemble, MagnitudePruning,
     Checkpointing, RunLength, RunLog, SafeStep, Schedule, StopOnSignal, TokenAccumulation, ValidateEvery,
-    Hogwild, launch,
+    Hogwild, launch, PRESETS,
+    Objective, Batch, Output, Head, objective_learner,
     Datasets, DataBlock, ColReader, RandomSplitter, fix_html, load_learner,
     Callback, CSVLogger, EarlyStoppingCallback, GradientClip, ReduceLROnPlateau, SaveModelCallback, ShowGraphCallback,
 ]  # fmt: skip

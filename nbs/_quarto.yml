@@ -47,8 +47,13 @@ website:
           - { section: data, contents: data/*.ipynb }
           - { section: model, contents: model/*.ipynb }
           - { section: train, contents: train/*.ipynb }
+          - { section: devices, contents: devices/*.ipynb }
+          - { section: runs, contents: runs/*.ipynb }
+          - { section: learner, contents: learner/*.ipynb }
+          - { section: objectives, contents: objectives/*.ipynb }
           - { section: tasks, contents: tasks/*.ipynb }
           - { section: cli, contents: cli/*.ipynb }
+          - { section: released, contents: released/*.ipynb }
           - section: shared
             contents:
               [lm.ipynb, main.ipynb, errors.ipynb, options.ipynb, folders.ipynb, hub.ipynb, progress.ipynb, rank.ipynb,

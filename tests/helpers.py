@@ -93,7 +93,7 @@ class At(Callback):
         self.when, self.action = step, action
 
     def after_batch(self):
-        if self.learn.state.step == self.when and self.learn.between_steps:
+        if self.learn.state.step == self.when and self.learn.live.between_steps:
             self.action(self.learn)
 
 

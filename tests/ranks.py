@@ -60,7 +60,7 @@ class PoisonRankOne(Callback):
     run_valid = False
 
     def after_pred(self):
-        if self.team.rank == 1:
+        if self.ranks.rank == 1:
             self.learn.pred = self.pred * math.nan
 
 

@@ -101,7 +101,7 @@ def test_a_dead_rank_ends_the_job_and_one_process_resumes_it(checkpoint, capsys)
     def train(tok):
         from helpers import At, tiny_learner
 
-        die = At(7, lambda learn: learn.team.rank and os.kill(os.getpid(), signal.SIGKILL))
+        die = At(7, lambda learn: learn.ranks.rank and os.kill(os.getpid(), signal.SIGKILL))
         tiny_learner(tok, dropout=0.0).pretrain("run", steps=12, save_every=5, cbs=die)
 
     with pytest.raises((FasthugsError, torch.multiprocessing.ProcessRaisedException), match="Rank 1 died|lost contact"):

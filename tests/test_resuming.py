@@ -24,7 +24,7 @@ from fasthugs.lm import (
     TokenAccumulation,
     mlm_learner,
 )
-from fasthugs.train import snapshot
+from fasthugs.runs import snapshot
 
 TIMINGS = ("tokens_per_second", "data_wait", "elapsed", "time_left")
 

@@ -11,8 +11,8 @@ from helpers import TEXTS, At, logged, same_weights, tiny_classifier, tiny_dls, 
 from test_run_control import Poison
 from transformers import AutoModelForMaskedLM
 
+from fasthugs.devices import xla_runtime
 from fasthugs.lm import Callback, FasthugsError, FasthugsWarning, mlm_learner
-from fasthugs.train import xla_runtime
 
 VARIED = [text[: 10 + 2 * i] for i, text in enumerate(TEXTS[:60])]
 
@@ -102,7 +102,7 @@ class Counters(Callback):
 def test_no_more_compiling_no_fallback_and_no_sync(tok, monkeypatch):
     import torch_xla.debug.metrics as metrics
 
-    monkeypatch.setattr("fasthugs.train.logs._FLUSH_SECONDS", float("inf"))
+    monkeypatch.setattr("fasthugs.runs.logs._FLUSH_SECONDS", float("inf"))
     learn, counters = learner(tok, dropout=0.1), Counters()
     metrics.clear_all()
     learn.pretrain("run", epochs=6, lr=1e-2, device="xla", precision="bf16", cbs=counters)

@@ -61,7 +61,7 @@ def evaluate(settings: Settings) -> None:
 def _loaded(settings: Settings, is_classifier: bool) -> Any:
     options = changed(settings, BatchOptions, Hub)
     learn = lm.load_pretrained(settings["model"], settings.get("device", "cpu"), **options)
-    if bool(learn.model.labels) != is_classifier:
+    if isinstance(learn, lm.ClassifierLearner) != is_classifier:
         needed, command = ("a classifier", "classify") if is_classifier else ("a masked language model", "pretrain")
         raise FasthugsError(f"{settings['model']} is not {needed}; give one, such as `fasthugs {command}` writes.")
     return learn
@@ -84,7 +84,7 @@ def predict(settings: Settings) -> None:
     if out.exists() and not settings["overwrite"]:
         raise FasthugsError(f"{out} exists; give another --out, or --overwrite.")
     learn = _loaded(settings, is_classifier=True)
-    write_table(predictions := learn.predict(source, labels_to_write(settings, len(learn.model.labels.names))), out)
+    write_table(predictions := learn.predict(source, labels_to_write(settings, len(learn.objective.labels.names))), out)
     show(f"Wrote {len(predictions):,} predictions to {out}.")
 
 

@@ -22,8 +22,8 @@ from ..data.options import BatchOptions, ClassifierOptions, DataOptions, MaskOpt
 from ..errors import FasthugsError, suggestion
 from ..folders import check_format
 from ..options import CONFIG_FORMAT, names
+from ..runs.settings import RunSettings
 from ..text.options import LabelOptions, ReadOptions
-from ..train.settings import RunSettings
 
 # %% ../../nbs/cli/parser.ipynb #77e12a0b
 class _TextLoader(yaml.SafeLoader):

@@ -13,12 +13,14 @@ from typing import Any
 from .. import lm
 from .settings import Settings, labels_to_write, only, show
 from ..data.options import ClassifierOptions, DataOptions
+from ..devices.choice import choose_device
 from ..errors import FasthugsError
 from ..folders import check_not_input, check_ours, claim
 from ..hub import Hub
 from ..model.presets import preset_named
 from ..options import check_counts
 from ..rank import is_leader
+from ..runs.settings import RunSettings
 from ..signals import EXIT_CODES
 from ..tasks.evaluate import measured
 from ..tasks.scratch import lacks_tokenizer, run_tokenizer, with_preset_sizes
@@ -26,8 +28,6 @@ from ..text.files import expand
 from ..text.options import ReadOptions
 from ..text.sources import Paths
 from ..text.writing import write_table
-from ..train.devices import choose_device
-from ..train.settings import RunSettings
 
 # %% ../../nbs/cli/training.ipynb #b9c4ce14
 def exit_code(stop_reason: str) -> int:

@@ -19,8 +19,8 @@ from fastcore.meta import delegates
 from fasttransform import Pipeline
 
 from .corpus import Corpus, Split
-from .loader import Batch, ShuffledSortedDL
-from .options import ClassifierOptions
+from .loader import ShuffledSortedDL, Tensors
+from .options import BatchOptions, ClassifierOptions
 from .recipes import NO_SOURCE, RecipeLoaders, vocab_and_options
 from .transforms import AddSpecialTokens, MLMTokenizer
 from ..errors import FasthugsError, printable, warn
@@ -87,15 +87,25 @@ class LabelledDL(ShuffledSortedDL):
         "The share of the documents that are too long for a row."
         return self.plan.rows.parts[0].too_long / self.n
 
+    def most_targets(self, length: int) -> int:
+        return 1
+
+    def config_entries(self, options: BatchOptions) -> dict[str, object]:
+        return {"label_col": list(map(str, getattr(options, "label_cols", ["label"]))), "label_kind": self.labels.kind}
+
+    def remarks(self) -> list[str]:
+        remark = f"{self.cut_share:.1%} of the texts have more than {self.max_seq_len} tokens, and lose their ends."
+        return [remark] if self.cut_share else []
+
     def documents(self) -> list[Document]:
         "The text of each row."
         return [store.documents[index] for store, documents in self.plan.parts for index in documents]
 
-    def make_batch(self, rows: np.ndarray, keys: np.ndarray, fixed: bool | None = None) -> Batch:
+    def make_batch(self, rows: np.ndarray, keys: np.ndarray, fixed: bool | None = None) -> Tensors:
         "Fetch, frame and pad `rows`, and add their answers."
         return super().make_batch(rows, keys, fixed=False)[0], torch.from_numpy(self.answers(rows))
 
-    def idle_batch(self) -> Batch:
+    def idle_batch(self) -> Tensors:
         "A row without an answer. It has a token, since a mean over none would be NaN."
         return torch.full((1, 1), self.vocab.mask_id), torch.from_numpy(self.answers(slice(0)))
 
@@ -164,7 +174,7 @@ class ClassifierDataLoaders(RecipeLoaders):
         from_keywords(ClassifierOptions, changes)
         return replace(self.options, **{"pair_col": None} | changes if "text_col" in changes else changes)
 
-    def over(self, store: LabelledStore) -> LabelledDL:
+    def loader_for(self, store: LabelledStore) -> LabelledDL:
         "A loader like `valid` over `store`."
         if len(self.train_ds) and len(store) and self.train.has_pairs != (store.splits is not None):
             given, trained = ("single texts", "pairs") if self.train.has_pairs else ("pairs", "single texts")
@@ -174,4 +184,4 @@ class ClassifierDataLoaders(RecipeLoaders):
     def test_dl(self, test_items: Any, **kwargs: Any) -> LabelledDL:
         "A loader over another labelled source; keywords such as `label_col` say how to read it."
         examples = read_examples(test_items, self.options_with(kwargs))
-        return self.over(LabelledStore.of(examples, self.train.labels, self.train.vocab))
+        return self.loader_for(LabelledStore.of(examples, self.train.labels, self.train.vocab))

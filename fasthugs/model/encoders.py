@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .kernels import attend, dropout, linear, rate
+from .stock import StockModel
 from .targets import Targets
 
 # %% ../../nbs/model/encoders.ipynb #de5d39cd
@@ -63,7 +64,7 @@ def _bert_layer(layer: Any, hidden: Tensor, allowed: Tensor | None, targets: Tar
     )
 
 
-def _bert_body(base: Any, inputs: Inputs, positions: Tensor) -> Tensor:
+def _bert_body(base: StockModel, inputs: Inputs, positions: Tensor) -> Tensor:
     tables, layers, allowed = base.embeddings, base.encoder.layer, inputs.allowed
     segments = (
         tables.token_type_embeddings.weight[0]
@@ -78,35 +79,36 @@ def _bert_body(base: Any, inputs: Inputs, positions: Tensor) -> Tensor:
         hidden = inputs.run_layer(_bert_layer, layer, hidden, allowed, inputs.targets if layer is layers[-1] else None)
     return hidden
 
-
-def _bert_targets(base: Any, inputs: Inputs) -> Tensor:
+# %% ../../nbs/model/encoders.ipynb #93984b80
+def bert_states(base: StockModel, inputs: Inputs) -> Tensor:
+    "The last hidden states `[targets, width]`."
     return _bert_body(base, inputs, torch.arange(inputs.ids.shape[1], device=inputs.ids.device))
 
 
-def _roberta_targets(base: Any, inputs: Inputs) -> Tensor:
+def roberta_states(base: StockModel, inputs: Inputs) -> Tensor:
     "Its positions count on from its config's pad id, which need not be the tokenizer's."
     counted = inputs.ids != base.config.pad_token_id
     return _bert_body(base, inputs, counted.cumsum(1) * counted + base.config.pad_token_id)
 
-
-def bert(hf_model: Any, inputs: Inputs) -> Tensor:
+# %% ../../nbs/model/encoders.ipynb #d6f4ae93
+def bert(hf_model: StockModel, inputs: Inputs) -> Tensor:
     "The decoder's input `[targets, width]` for BERT."
-    return hf_model.cls.predictions.transform(_bert_targets(hf_model.bert, inputs))
+    return hf_model.cls.predictions.transform(bert_states(hf_model.bert, inputs))
 
 
-def roberta(hf_model: Any, inputs: Inputs) -> Tensor:
+def roberta(hf_model: StockModel, inputs: Inputs) -> Tensor:
     "The decoder's input for RoBERTa and XLM-R."
-    return hf_model.lm_head.layer_norm(F.gelu(hf_model.lm_head.dense(_roberta_targets(hf_model.roberta, inputs))))
+    return hf_model.lm_head.layer_norm(F.gelu(hf_model.lm_head.dense(roberta_states(hf_model.roberta, inputs))))
 
 
-def bert_classifier(hf_model: Any, inputs: Inputs) -> Tensor:
+def bert_classifier(hf_model: StockModel, inputs: Inputs) -> Tensor:
     "The logits of a BERT classifier, whose targets are the first token of each row."
-    return hf_model.classifier(hf_model.dropout(hf_model.bert.pooler(_bert_targets(hf_model.bert, inputs)[:, None])))
+    return hf_model.classifier(hf_model.dropout(hf_model.bert.pooler(bert_states(hf_model.bert, inputs)[:, None])))
 
 
-def roberta_classifier(hf_model: Any, inputs: Inputs) -> Tensor:
+def roberta_classifier(hf_model: StockModel, inputs: Inputs) -> Tensor:
     "The same for RoBERTa and XLM-R."
-    return hf_model.classifier(_roberta_targets(hf_model.roberta, inputs)[:, None])
+    return hf_model.classifier(roberta_states(hf_model.roberta, inputs)[:, None])
 
 # %% ../../nbs/model/encoders.ipynb #7ec3a9d4
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -140,17 +142,17 @@ def _in_window(inputs: Inputs, queries: Tensor, reach: int) -> Tensor | None:
     near = distances <= reach
     return near if inputs.allowed is None else (near & inputs.allowed) | (distances == 0)  # no row of keys is empty
 
-
-def modernbert(hf_model: Any, inputs: Inputs) -> Tensor:
-    "The decoder's input for ModernBERT."
-    base, reach = hf_model.model, hf_model.config.sliding_window
+# %% ../../nbs/model/encoders.ipynb #1a89fe5d
+def modernbert_states(base: StockModel, inputs: Inputs) -> Tensor:
+    "The last hidden states `[targets, width]`."
+    reach = base.config.sliding_window
     hidden = dropout(base.embeddings.norm(inputs.look_up(base.embeddings.tok_embeddings)), rate(base.embeddings.drop))
     positions = torch.arange(hidden.shape[1], device=hidden.device)[None]
     angles, nearby = {}, _in_window(inputs, positions, reach)
-    for kind in set(hf_model.config.layer_types):
+    for kind in set(base.config.layer_types):
         cos, sin = (part[0, :, None] for part in base.rotary_emb(hidden, positions, kind))  # [length, 1, width]
         angles[kind] = cos, torch.cat([-sin.chunk(2, -1)[0], sin.chunk(2, -1)[1]], -1)
-    for layer, kind in zip(base.layers, hf_model.config.layer_types):
+    for layer, kind in zip(base.layers, base.config.layer_types):
         targets = inputs.targets if layer is base.layers[-1] else None
         allowed = (
             inputs.allowed
@@ -160,4 +162,9 @@ def modernbert(hf_model: Any, inputs: Inputs) -> Tensor:
             else _in_window(inputs, targets.columns, reach)
         )
         hidden = inputs.run_layer(_modernbert_layer, layer, hidden, allowed, *angles[kind], targets)
-    return hf_model.head(base.final_norm(hidden))
+    return base.final_norm(hidden)
+
+# %% ../../nbs/model/encoders.ipynb #ecb93c16
+def modernbert(hf_model: StockModel, inputs: Inputs) -> Tensor:
+    "The decoder's input for ModernBERT."
+    return hf_model.head(modernbert_states(hf_model.model, inputs))

@@ -12,11 +12,9 @@ from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import yaml
 from huggingface_hub import HfApi
-from transformers import PreTrainedModel
 
 from .. import __version__
 from ..errors import FasthugsError, first_line
@@ -24,6 +22,7 @@ from ..folders import PathLike, check_ours, marker, write_json
 from ..hub import ENSEMBLE_FORMAT, without_weight_bars
 from .ensemble import Ensemble
 from .replacing import mark_as_model, replaced_export
+from .stock import StockModel
 from .wrapper import WrappedModel
 from ..portable import add_older_keys, write_tokenizer
 
@@ -35,13 +34,10 @@ def library_versions() -> dict[str, str]:
     }
 
 
-def model_card(model: WrappedModel, facts: Mapping[str, Any]) -> str:
+def model_card(model: WrappedModel, facts: Mapping[str, object]) -> str:
     "A short card. It gets published, so it names no local path."
-    origin, mask = model.origin, model.vocab.tok.mask_token
-    task, noun = ("text-classification", "classifier") if model.labels else ("fill-mask", "masked language model")
-    metadata = {"library_name": "transformers", "pipeline_tag": task, "tags": ["fasthugs"]}
-    metadata |= {} if model.labels else {"mask_token": mask}
-    call = '"Some text.", truncation=True' if model.labels else f'"Some {mask} text."'
+    origin, usage = model.origin, model.usage
+    metadata = {"library_name": "transformers", "pipeline_tag": usage.pipeline, "tags": ["fasthugs"], **usage.metadata}
     start = "trained from random weights"
     if origin.pretrained:
         on_hub = not Path(origin.name).exists() and not Path(origin.name).is_absolute()
@@ -53,16 +49,16 @@ def model_card(model: WrappedModel, facts: Mapping[str, Any]) -> str:
     ]
     lines = [
         f"---\n{yaml.safe_dump(metadata)}---\n",
-        f"# A {model.hf_model.config.model_type} {noun}\n",
+        f"# A {model.hf_model.config.model_type} {usage.noun}\n",
         f"{model.hf_model.num_parameters():,} parameters, {start} with fasthugs. It loads with transformers alone:\n",
         "```python\nfrom transformers import pipeline\n",
-        f'pipeline("{task}", model="path/to/this/model")({call})\n```\n',
+        f'pipeline("{usage.pipeline}", model="path/to/this/model")({usage.arguments})\n```\n',
         "| training | |\n|---|---|",
     ]
     return "\n".join([*lines, *rows, ""])
 
 
-def _is_tied_in_name_only(hf_model: PreTrainedModel) -> bool:
+def _is_tied_in_name_only(hf_model: StockModel) -> bool:
     "As LUKE and DeBERTa's newer head are. transformers 4 would believe the config, and overwrite the decoder."
     decoder, says_so = hf_model.get_output_embeddings(), getattr(hf_model.config, "tie_word_embeddings", False)
     return bool(says_so and decoder and decoder.weight is not hf_model.get_input_embeddings().weight)
@@ -102,7 +98,7 @@ def _write_model(model: WrappedModel, folder: Path, facts: Mapping[str, object],
 
 
 def save_pretrained(
-    model: WrappedModel, path: PathLike, facts: Mapping[str, Any] | None = None, max_length: int | None = None
+    model: WrappedModel, path: PathLike, facts: Mapping[str, object] | None = None, max_length: int | None = None
 ) -> Path:
     "Write safetensors, config, a tokenizer that truncates at `max_length`, and a card that lists `facts`."
     if isinstance(model, Ensemble):
@@ -119,7 +115,7 @@ def save_pretrained(
 
 
 def push_to_hub(
-    save: Callable[[str], Any],
+    save: Callable[[str], object],
     repo_id: str,
     private: bool | None = None,
     token: str | None = None,

@@ -9,13 +9,25 @@ __all__ = ['FAMILIES', 'Family', 'family_of', 'is_untouched', 'layers_of', 'para
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from ..errors import FasthugsError, warn
-from .encoders import Inputs, bert, bert_classifier, modernbert, roberta, roberta_classifier
+from fasthugs.model.encoders import (
+    Inputs,
+    bert,
+    bert_classifier,
+    bert_states,
+    modernbert,
+    modernbert_states,
+    roberta,
+    roberta_classifier,
+    roberta_states,
+)
+from .stock import StockModel
+
+# %% ../../nbs/model/families.ipynb #dce4b79d
+FastPath = Callable[[StockModel, Inputs], Tensor]
 
 # %% ../../nbs/model/families.ipynb #e967a5fd
 @dataclass(frozen=True)
@@ -23,15 +35,16 @@ class Family:
     "What fasthugs knows of an architecture."
 
     layers: str  # the list of layers, within the base model
-    encoder: Callable[[Any, Inputs], Tensor] | None = None  # a faster way from the ids to the decoder
-    classifier: Callable[[Any, Inputs], Tensor] | None = None  # and to a classifier's logits
+    encoder: FastPath | None = None  # a faster way from the ids to the decoder
+    classifier: FastPath | None = None  # and to a classifier's logits
+    states: FastPath | None = None  # and, given the base model, to its last hidden states
 
 
 FAMILIES = {
-    "Bert": Family("encoder.layer", bert, bert_classifier),
-    "Roberta": Family("encoder.layer", roberta, roberta_classifier),
-    "XLMRoberta": Family("encoder.layer", roberta, roberta_classifier),
-    "ModernBert": Family("layers", modernbert),
+    "Bert": Family("encoder.layer", bert, bert_classifier, bert_states),
+    "Roberta": Family("encoder.layer", roberta, roberta_classifier, roberta_states),
+    "XLMRoberta": Family("encoder.layer", roberta, roberta_classifier, roberta_states),
+    "ModernBert": Family("layers", modernbert, states=modernbert_states),
     "DistilBert": Family("transformer.layer"),
     "Albert": Family("encoder.albert_layer_groups"),
     "Electra": Family("encoder.layer"),
@@ -39,14 +52,14 @@ FAMILIES = {
 }
 
 
-def family_of(hf_model: Any) -> Family | None:
+def family_of(hf_model: StockModel) -> Family | None:
     "The family of a stock model; a subclass or remote code of the same name may do anything, and has none."
     cls = type(hf_model)
-    name = cls.__name__.removesuffix("ForMaskedLM").removesuffix("ForSequenceClassification")
+    name = cls.__name__.partition("For")[0]
     return FAMILIES.get(name) if cls.__module__.startswith("transformers.models.") else None
 
 
-def is_untouched(hf_model: Any) -> bool:
+def is_untouched(hf_model: StockModel) -> bool:
     "Whether no module has been replaced or hooked, as adapters and pruning do. A fast encoder would bypass that."
     for module in hf_model.modules():
         hooks = (
@@ -68,7 +81,7 @@ _OBSTACLES = {
 _SEE_PADDING = {"convbert", "fnet", "funnel", "mobilebert", "nystromformer", "yoso"}
 
 
-def _obstacle(hf_model: PreTrainedModel) -> str | None:
+def _obstacle(hf_model: StockModel) -> str | None:
     config = hf_model.config
     if config.model_type == "xmod" and config.default_language is None:
         return "has an adapter for each language, and none is chosen; set default_language in its config"
@@ -77,7 +90,7 @@ def _obstacle(hf_model: PreTrainedModel) -> str | None:
     return _OBSTACLES.get(config.model_type)
 
 
-def check_architecture(hf_model: PreTrainedModel) -> None:
+def check_architecture(hf_model: StockModel) -> None:
     "Refuse an architecture that cannot be trained here, and warn of one whose loss depends on padding."
     config = hf_model.config
     if obstacle := _obstacle(hf_model):
@@ -89,14 +102,14 @@ def check_architecture(hf_model: PreTrainedModel) -> None:
         )
 
 # %% ../../nbs/model/families.ipynb #9679bbe6
-def layers_of(hf_model: Any) -> list[nn.Module]:
+def layers_of(hf_model: StockModel) -> list[nn.Module]:
     "The encoder's layers; for an unknown family, its longest list of modules."
     if family := family_of(hf_model):
-        return list(hf_model.base_model.get_submodule(family.layers))
+        return list(hf_model.base_model.get_submodule(family.layers).children())
     return list(max((m for m in hf_model.base_model.modules() if isinstance(m, nn.ModuleList)), key=len, default=[]))
 
 
-def parameter_groups(hf_model: Any) -> list[list[nn.Parameter]]:
+def parameter_groups(hf_model: StockModel) -> list[list[nn.Parameter]]:
     "Every parameter once, in groups from the input to the output."
     layers = [list(layer.parameters()) for layer in layers_of(hf_model)]
     in_layers = {id(p) for layer in layers for p in layer}

@@ -10,11 +10,12 @@ import copy
 
 import torch
 from torch import Tensor
-from transformers import AutoModel, PretrainedConfig, PreTrainedModel
+from transformers import AutoModel, PretrainedConfig
 
 from fasthugs.errors import FasthugsError
 from fasthugs.hub import Hub, without_load_report
 from fasthugs.model.growing import grow_for_new_words
+from fasthugs.model.stock import StockModel
 from fasthugs.text.vocab import Vocab
 
 # %% ../../nbs/model/fitting.ipynb #790ed57c
@@ -59,11 +60,11 @@ def _same_meanings(pieces: dict[str, int], own: dict[str, int]) -> bool:
     return all(own[piece] == index if piece in own else index not in taken for piece, index in pieces.items())
 
 
-def _embeddings(hf_model: PreTrainedModel) -> Tensor:
+def _embeddings(hf_model: StockModel) -> Tensor:
     return hf_model.get_input_embeddings().get_parameter("weight").detach().float().cpu()
 
 
-def _rows_follow(hf_model: PreTrainedModel, pieces: dict[str, int], own: dict[str, int], name: str, hub: Hub) -> bool:
+def _rows_follow(hf_model: StockModel, pieces: dict[str, int], own: dict[str, int], name: str, hub: Hub) -> bool:
     "Whether each piece of the checkpoint has about its old row, and no new piece has taken over that of another."
     with without_load_report():
         rows, old = _embeddings(hf_model), _embeddings(hub.load(AutoModel, name, "model"))
@@ -78,7 +79,7 @@ def _rows_follow(hf_model: PreTrainedModel, pieces: dict[str, int], own: dict[st
     return bool(is_near.all() and not is_unchanged.any())
 
 
-def fit_to_tokenizer(hf_model: PreTrainedModel, vocab: Vocab, name: str, hub: Hub) -> None:
+def fit_to_tokenizer(hf_model: StockModel, vocab: Vocab, name: str, hub: Hub) -> None:
     "Grow `hf_model`, whose weights came from `name`, for any added words; refuse it if the ids mean other things."
     mend = "use the model's own tokenizer (extend_tokenizer adds words to it), or train from random weights"
     own, config = _own_pieces(name, hub), hf_model.config.get_text_config()

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
+from .stock import StockModel
 from ..text.extend import EXTENSION_KEY
 from ..text.vocab import Vocab
 
@@ -31,7 +31,7 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(chain(module.named_parameters(remove_duplicate=False), module.named_buffers(remove_duplicate=False)))
 
 
-def _token_axes(hf_model: PreTrainedModel) -> list[tuple[Tensor, int]]:
+def _token_axes(hf_model: StockModel) -> list[tuple[Tensor, int]]:
     "Each tensor that has an entry for every token, with the axis along which it has them."
     config = copy.deepcopy(hf_model.config)
     config.get_text_config().vocab_size += 1

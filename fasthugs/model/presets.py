@@ -8,14 +8,15 @@ __all__ = ['PRESETS', 'scale_to_width', 'look_at_neighbours', 'Preset', 'preset_
 # %% ../../nbs/model/presets.ipynb #c38bdbab
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import ModernBertConfig
 
+from .stock import StockModel
+
 # %% ../../nbs/model/presets.ipynb #eb040e70
 @torch.no_grad()
-def scale_to_width(hf_model: Any) -> None:
+def scale_to_width(hf_model: StockModel) -> None:
     "Draw every matrix anew, with a standard deviation that falls with the width."
     for weight in hf_model.parameters():
         if weight.ndim == 2:
@@ -26,7 +27,7 @@ _OFFSETS, _STRENGTH = (-1, 1, -2, 2), 4.0
 
 
 @torch.no_grad()
-def look_at_neighbours(hf_model: Any) -> None:
+def look_at_neighbours(hf_model: StockModel) -> None:
     "Start the first four heads of each layer attending to the nearest tokens."
     base, config = hf_model.base_model, hf_model.config
     for layer, kind in zip(base.layers, config.layer_types):
@@ -40,7 +41,7 @@ def look_at_neighbours(hf_model: Any) -> None:
 # %% ../../nbs/model/presets.ipynb #2e073ef1
 @dataclass(frozen=True)
 class Preset:
-    "An architecture, and the sizes of tokenizer and rows that `fasthugs pretrain` gives it."
+    "An architecture, and the sizes of tokenizer, rows and batches that suit it."
 
     layers: int
     width: int
@@ -59,7 +60,20 @@ class Preset:
             classifier_pooling="mean",  # masked-language modelling teaches [CLS] nothing of its own
         )
 
-    def start(self, hf_model: Any) -> Any:
+    def sizes(
+        self,
+        device: str | torch.device = "cpu",
+        max_seq_len: int | None = None,
+        max_tokens: int | None = None,
+        bs: int | None = None,
+    ) -> dict[str, int | None]:
+        "The loaders' `max_seq_len` and `max_tokens`, wherever the given sizes leave them open."
+        length = max_seq_len or min(self.max_seq_len, max_tokens or self.max_seq_len)
+        # A CPU does best with many small steps. An accelerator would stand idle on those.
+        tokens = max(2048 if torch.device(device).type == "cpu" else 16384, length)
+        return {"max_seq_len": length, "max_tokens": max_tokens or (None if bs else tokens)}
+
+    def start(self, hf_model: StockModel) -> StockModel:
         "`hf_model`, built from `config`, with the first weights that are described above."
         scale_to_width(hf_model)
         look_at_neighbours(hf_model)
@@ -74,6 +88,6 @@ PRESETS = {
 }
 
 # %% ../../nbs/model/presets.ipynb #80643889
-def preset_named(model: Any) -> Preset | None:
+def preset_named(model: object) -> Preset | None:
     "The preset that `model` names, if any."
     return PRESETS.get(model) if isinstance(model, str) and not (Path(model) / "config.json").exists() else None

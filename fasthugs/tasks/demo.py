@@ -12,9 +12,9 @@ from typing import Any
 
 from ..data.factories import MLMDataLoaders
 from ..folders import PathLike
+from ..objectives.masked import MLMLearner, mlm_learner
 from ..text.new_tokenizer import train_tokenizer
 from ..text.sample import python_reference
-from ..train.learner import MLMLearner, mlm_learner
 
 # %% ../../nbs/tasks/demo.ipynb #6d02bade
 _MODEL = "google/bert_uncased_L-2_H-128_A-2"

@@ -15,11 +15,11 @@ from ..data.loader import default_length
 from ..data.recipes import check_paths, pop_hub
 from ..errors import FasthugsError, warn
 from ..folders import PathLike
+from ..learner.helpers import ValidationBar
 from .saved import load_pretrained
 from .scores import pseudo_perplexity
 from ..text.labels import Labels
 from ..text.vocab import Vocab
-from ..train.loop import ValidationBar
 
 # %% ../../nbs/tasks/evaluate.ipynb #303817e8
 def measured(learn: Any, dl: Any) -> dict[str, float]:

@@ -11,12 +11,12 @@ from typing import Any
 from ..data.factories import MLMDataLoaders
 from ..data.labelled import ClassifierDataLoaders
 from ..data.recipes import NO_SOURCE, pop_hub
+from ..devices.choice import choose_device
 from ..folders import PathLike
-from .classify import classifier_learner
+from ..objectives.classification import classifier_learner
+from ..objectives.masked import mlm_learner
 from ..text.labels import Labels
 from ..text.vocab import Vocab
-from ..train.devices import choose_device
-from ..train.learner import mlm_learner
 
 # %% ../../nbs/tasks/saved.ipynb #602801ca
 def load_pretrained(model: PathLike, device: Any = "auto", **options: Any) -> Any:

@@ -36,11 +36,9 @@ def run_tokenizer(paths: list[str], model: str, run: Path, vocab_size: int | Non
     size = vocab_size or (preset.vocab_size if (preset := preset_named(model)) else 32768)
     return train_tokenizer(Paths(paths), size, keep_in=run / "tokenizer", **reading)
 
-# %% ../../nbs/tasks/scratch.ipynb #7c0687eb
+# %% ../../nbs/tasks/scratch.ipynb #2c8bca7a
 def with_preset_sizes(model: str, device: torch.device, options: dict[str, Any]) -> dict[str, Any]:
     "The data `options`, with the row length and batch size of the preset `model` wherever they leave those open."
     if not (preset := preset_named(model)):
         return options
-    length = options.get("max_seq_len") or min(preset.max_seq_len, options.get("max_tokens") or preset.max_seq_len)
-    tokens = options.get("max_tokens") or max(2048 if device.type == "cpu" else 16384, length)
-    return options | {"max_seq_len": length, "max_tokens": options.get("max_tokens") if options.get("bs") else tokens}
+    return options | preset.sizes(device, *map(options.get, ("max_seq_len", "max_tokens", "bs")))

@@ -16,19 +16,19 @@ import torch
 from ..data.labelled import ClassifierDataLoaders
 from ..data.options import ClassifierOptions
 from ..data.recipes import reseeded
+from ..devices.placement import move_keeping_ties
 from ..errors import FasthugsError
 from ..folders import PathLike, check_ours, claim
 from ..hub import Hub, members_of
 from ..model.ensemble import Ensemble
+from ..objectives.classification import classifier_learner
 from ..options import check_counts, from_keywords, names
 from ..rank import is_leader
-from .classify import classifier_learner
+from ..runs.checkpoints import CheckpointFolder
+from ..runs.folder import replacing_error
+from ..runs.settings import RunSettings
 from .evaluate import measured
 from ..text.writing import write_table
-from ..train.checkpoints import CheckpointFolder
-from ..train.devices import move_keeping_ties
-from ..train.run_folder import replacing_error
-from ..train.settings import RunSettings
 
 # %% ../../nbs/tasks/seeds.ipynb #069d0c9c
 class RunStoppedError(FasthugsError):

@@ -38,9 +38,12 @@ _ENCODING_RULES = 2  # goes up whenever a document gets other ids than before, s
 class Vocab:
     "Encodes documents with a tokenizer, and knows its special ids and its frame."
 
+    is_loaded = False  # here, by its name
+
     def __init__(self, tok: Any, hub: Hub | None = None) -> None:
         self.hub = hub or Hub()
-        self.tok = self.hub.load(AutoTokenizer, tok, "tokenizer") if isinstance(tok, str | os.PathLike) else tok
+        self.is_loaded = isinstance(tok, str | os.PathLike)
+        self.tok = self.hub.load(AutoTokenizer, tok, "tokenizer") if self.is_loaded else tok
         if not hasattr(self.tok, "all_special_ids"):
             raise FasthugsError(
                 f"tok is a {type(tok).__name__}; give a model name, a folder or a transformers tokenizer."

@@ -7,11 +7,10 @@ __all__ = ['MLMLoss', 'TargetMean', 'TargetAccuracy', 'TargetPerplexity', 'Smoot
 
 # %% ../../nbs/train/metrics.ipynb #f44aa899
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-from fastai.learner import AvgSmoothLoss, Metric
+from fastai.learner import AvgSmoothLoss, Learner, Metric
 from torch import Tensor, nn
 
 from ..data.masking import IGNORE
@@ -44,11 +43,11 @@ class TargetMean(Metric):
     def reset(self) -> None:
         self.total, self.count = 0.0, 0
 
-    def batch_total(self, learn: Any) -> float:
+    def batch_total(self, learn: Learner) -> float:
         "The sum over one batch's targets."
         return learn.loss.mean().item() * learn.batch_targets
 
-    def accumulate(self, learn: Any) -> None:
+    def accumulate(self, learn: Learner) -> None:
         if learn.batch_targets:
             self.total, self.count = self.total + self.batch_total(learn), self.count + learn.batch_targets
 
@@ -62,7 +61,7 @@ class TargetAccuracy(TargetMean):
 
     name = "accuracy"
 
-    def batch_total(self, learn: Any) -> float:
+    def batch_total(self, learn: Learner) -> float:
         return learn.batch_hits().item()
 
 
@@ -71,7 +70,7 @@ class TargetPerplexity(TargetMean):
 
     name = "perplexity"
 
-    def batch_total(self, learn: Any) -> float:
+    def batch_total(self, learn: Learner) -> float:
         if type(learn.loss_func) is MLMLoss:
             return super().batch_total(learn)
         return MLMLoss()(learn.pred.detach(), learn.yb[0]).item() * learn.batch_targets
@@ -86,7 +85,7 @@ class SmoothLoss(AvgSmoothLoss):
 
     val: Tensor
 
-    def accumulate(self, learn: Any) -> None:
+    def accumulate(self, learn: Learner) -> None:
         loss = learn.loss.detach().float().mean()
         previous = self.val.to(loss.device) if self.count else torch.zeros_like(loss)
         self.count += 1

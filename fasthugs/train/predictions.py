@@ -9,39 +9,28 @@ __all__ = ['GatherTargets', 'Predictions', 'GatherPreds']
 from typing import NamedTuple
 
 import torch
-from fastai.callback.core import Callback
 from torch import Tensor
 
-from ..data.loader import ShuffledSortedDL
 from ..data.masking import IGNORE
 from ..errors import FasthugsError
-from ..model.targets import Targets, to_device
-from .xla_steps import XlaSteps
+from .callbacks import LoopCallback
+from .order import Order
 
 # %% ../../nbs/train/predictions.ipynb #2004d8db
-class GatherTargets(Callback):
-    "Finds the target positions on the CPU, and moves the batch to the device."
+class GatherTargets(LoopCallback):
+    "Has the objective make its `Batch` on the CPU, and the placement move it."
 
-    order = 100
+    order, is_part_of_step = Order.TARGETS, True
 
     def before_batch(self) -> None:
-        learn = self.learn
+        learn, current = self.learn, self.learn.live.batch
         if not learn.yb:
             raise FasthugsError("The batches have no labels; build the loaders with after_batch=MLMTokensLabels(tok).")
-        x, y = (
-            part.as_subclass(Tensor) for part in (learn.xb[0], learn.yb[0])
-        )  # fastai's subclasses slow every operation
-        learn.batch_tokens, device = int((x != learn.model.vocab.pad_id).sum()), learn.device
-        learn.known_hits = None
+        x, y = (part.as_subclass(Tensor) for part in (learn.xb[0], learn.yb[0]))  # fastai's subclasses are slow
         learn.model.pairs = getattr(learn.dl, "has_pairs", learn.model.pairs)  # joined documents have separators too
-        if xla := learn.find_cb(XlaSteps):
-            learn.batch_targets = int((y != IGNORE).sum())
-            learn.xb, *learn.yb = xla.place(x, y)
-            return
-        targets = Targets.where(y != IGNORE, padded=learn.batch_tokens < x.numel())
-        learn.batch_targets = len(targets.positions)
-        learn.xb = (to_device(x, device), targets.to(device))
-        learn.yb = (to_device(y.flatten()[targets.positions], device),)
+        current.placed = batch = learn.placement.move_batch(learn.objective.batch(x, y, learn.model.vocab.pad_id))
+        current.tokens, current.targets, current.hits = batch.token_count, batch.target_count, None
+        learn.xb, learn.yb = (batch.ids, batch.targets), (batch.answers,)
 
 # %% ../../nbs/train/predictions.ipynb #263048bb
 class Predictions(NamedTuple):
@@ -54,8 +43,10 @@ class Predictions(NamedTuple):
     top_probs: Tensor  # [targets, k]
 
 
-class GatherPreds(Callback):
+class GatherPreds(LoopCallback):
     "Keeps each target's `top_k` guesses. All the logits of a validation set would fill any memory."
+
+    needs_every_batch = True
 
     def __init__(self, top_k: int) -> None:
         self.top_k = top_k
@@ -66,8 +57,8 @@ class GatherPreds(Callback):
         learn = self.learn
         (count, length), filled = learn.xb[0].shape, learn.yb[0].cpu() != IGNORE  # XLA has empty slots
         positions = learn.xb[1].positions.cpu()[filled]
-        if isinstance(learn.dl, ShuffledSortedDL):
-            rows = torch.from_numpy(learn.current_pass.rows(learn.iter)[0])
+        if learn.live.batch.source is not None:
+            rows = torch.from_numpy(learn.live.batch.rows)
         else:
             rows = self.rows_seen + torch.arange(count)
         self.rows_seen += count

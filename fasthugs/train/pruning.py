@@ -15,8 +15,9 @@ from torch.nn.utils.prune import L1Unstructured
 from ..errors import FasthugsError
 from ..model.families import layers_of
 from ..options import check_range
+from .callbacks import RunCallback
+from .order import Order
 from .schedule import run_fraction
-from .state import RunCallback
 
 # %% ../../nbs/train/pruning.ipynb #6770f6b8
 _STAGES = 20
@@ -31,7 +32,7 @@ def sparsity_at(fraction: float, final: float, start: float, end: float) -> floa
 class MagnitudePruning(RunCallback):
     "Brings each matrix of the layers to a share `sparsity` of zeros, between `start` and `end` of the run."
 
-    order = -7  # so that other callbacks see pruned gradients and weights
+    order = Order.PRUNING
 
     def __init__(self, sparsity: float, start: float = 0.1, end: float = 0.7) -> None:
         check_range(0, 1, "()", prune=sparsity)
@@ -44,6 +45,7 @@ class MagnitudePruning(RunCallback):
         return {"prune": self.sparsity, "pruning schedule": [self.start, self.end]}
 
     def before_fit(self) -> None:
+        self.learn.live.weight_editors.append("pruning")
         self.matrices = [p for layer in layers_of(self.learn.hf_model) for p in layer.parameters() if p.ndim == 2]
         self.load_state_dict({"reached": 0.0, "masks": [torch.ones(p.shape, dtype=torch.bool) for p in self.matrices]})
 
@@ -55,7 +57,7 @@ class MagnitudePruning(RunCallback):
     @torch.no_grad()
     def after_batch(self) -> None:
         learn, state = self.learn, self.learn.state
-        if not learn.between_steps:
+        if not learn.live.between_steps:
             return
         self._apply_masks()  # momentum has moved some zeros
         if (due := sparsity_at(run_fraction(learn), self.sparsity, self.start, self.end)) > self.reached:

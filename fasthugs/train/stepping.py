@@ -15,7 +15,8 @@ from torch import Tensor
 from ..errors import FasthugsError
 from ..model.targets import to_device
 from ..options import check_counts
-from .state import RunCallback
+from .callbacks import RunCallback
+from .order import Order
 
 # %% ../../nbs/train/stepping.ipynb #a8a0e929
 def gradients(model: torch.nn.Module) -> list[Tensor]:
@@ -26,7 +27,7 @@ def gradients(model: torch.nn.Module) -> list[Tensor]:
 class TokenAccumulation(RunCallback):
     "Steps after `batches` batches or `tokens` real tokens, with the gradient of one large batch."
 
-    order, _only_train_loop = 5, False
+    order, _only_train_loop = Order.ACCUMULATION, False
 
     def __init__(self, batches: int = 1, tokens: int | None = None) -> None:
         check_counts(batches=batches, tokens=tokens)
@@ -34,6 +35,9 @@ class TokenAccumulation(RunCallback):
 
     def settings(self) -> dict[str, Any]:
         return {"accumulate_tokens": self.tokens}
+
+    def before_fit(self) -> None:
+        self.learn.live.accumulation = self
 
     def before_train(self) -> None:
         self.seen_batches = self.seen_tokens = self.seen_targets = 0
@@ -44,7 +48,7 @@ class TokenAccumulation(RunCallback):
         "Whether the current batch is the last of its step."
         learn = self.learn
         is_full = (
-            self.seen_tokens + learn.batch_tokens >= self.tokens
+            self.seen_tokens + learn.live.batch.tokens >= self.tokens
             if self.tokens
             else self.seen_batches + 1 >= self.batches
         )
@@ -64,7 +68,7 @@ class TokenAccumulation(RunCallback):
     def before_step(self) -> None:
         learn = self.learn
         if not self.completes_step():
-            self.seen_batches, self.seen_tokens = self.seen_batches + 1, self.seen_tokens + learn.batch_tokens
+            self.seen_batches, self.seen_tokens = self.seen_batches + 1, self.seen_tokens + learn.live.batch.tokens
             raise CancelBatchException  # which keeps the gradients
         if self.seen_batches:
             factor = self._factor(self.unit / max(self.seen_targets, 1))
@@ -72,10 +76,10 @@ class TokenAccumulation(RunCallback):
                 gradient.mul_(factor)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"batches": self.batches, "ranks": self.learn.team.size}
+        return {"batches": self.batches, "ranks": self.learn.ranks.size}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        was, now = saved["batches"] * saved["ranks"], self.batches * self.learn.team.size
+        was, now = saved["batches"] * saved["ranks"], self.batches * self.learn.ranks.size
         if was != now and saved["batches"] != self.batches:
             raise FasthugsError(
                 f"The run cannot be resumed, because accumulate changed (was {saved['batches']}, now {self.batches}); "
@@ -91,7 +95,7 @@ class TokenAccumulation(RunCallback):
 class SafeStep(RunCallback):
     "Clips the gradient norm, skips steps that are not finite, and stops after `give_up_after` of them in a row."
 
-    order = 12
+    order, is_part_of_step = Order.SAFE_STEP, True
 
     def __init__(self, clip: float | None = 1.0, give_up_after: int = 10) -> None:
         check_counts(give_up_after=give_up_after)
@@ -103,17 +107,17 @@ class SafeStep(RunCallback):
     def before_fit(self) -> None:
         self.streak = torch.zeros((), device=self.learn.device)
         self.learnt = torch.zeros((), dtype=torch.bool, device=self.learn.device)  # whether any step was a real one
-        self.losses: Any = 0
-        self.grad_norm: Tensor | None = None
+        self.losses: Tensor | int = 0
+        self.learn.live.skips_bad_steps = True
         self.has_targets = False
 
     def after_loss(self) -> None:
         self.losses = self.losses + self.learn.loss.detach().mean()
-        self.grad_norm, self.has_targets = None, self.has_targets or self.learn.batch_targets > 0
+        self.learn.live.grad_norm, self.has_targets = None, self.has_targets or self.learn.batch_targets > 0
 
     def before_step(self) -> None:
         grads, opt = gradients(self.learn.model), self.learn.opt
-        self.grad_norm = norm = torch.nn.utils.get_total_norm(grads)
+        self.learn.live.grad_norm = norm = torch.nn.utils.get_total_norm(grads)
         skip = ~(norm + self.losses).isfinite()
         divisor = (norm / self.clip).clamp(min=1) if self.clip else torch.ones_like(norm)
         if hasattr(opt, "scale_next_step"):
@@ -126,13 +130,14 @@ class SafeStep(RunCallback):
 
     def after_step(self) -> None:
         # Without a norm, the fp16 scaler has skipped the step, which is routine unless the loss is bad too.
-        is_bad = ~(self.losses + (0 if self.grad_norm is None else self.grad_norm)).isfinite()
-        if self.has_targets and self.grad_norm is not None:
+        norm = self.learn.live.grad_norm
+        is_bad = ~torch.as_tensor(self.losses + (0 if norm is None else norm)).isfinite()
+        if self.has_targets and norm is not None:
             self.learnt = self.learnt | ~is_bad
         self.streak, self.losses, self.has_targets = (self.streak + 1) * is_bad, 0, False
 
     def after_batch(self) -> None:
-        if self.learn.between_steps and self.learn.state.step % self.give_up_after == 0:
+        if self.learn.live.between_steps and self.learn.state.step % self.give_up_after == 0:
             self._check(self.give_up_after)
 
     def after_fit(self) -> None:
