@@ -16,7 +16,7 @@ from common import PeakMemory, in_fresh_process, machine
 from tokenizers import Tokenizer
 
 from fasthugs.lm import MLMDataLoaders, list_cache, prepare, read_documents
-from fasthugs.text.vocab import Vocab, digest
+from fasthugs.text.vocabulary.vocab import Vocab, digest
 
 
 def write_text(path: Path, texts: list[str], megabytes: int) -> None:

@@ -47,10 +47,10 @@ from .tasks.evaluate import compare_models, evaluate
 from .tasks.saved import load_pretrained
 from .tasks.scores import pseudo_log_likelihood, pseudo_perplexity
 from .tasks.seeds import compare_classifiers, train_ensemble
-from .text.cache import clear_cache, list_cache, prepare
-from .text.extend import extend_tokenizer
-from .text.new_tokenizer import train_tokenizer
-from .text.sources import read_documents
+from .text.reading.sources import read_documents
+from .text.storage.cache import clear_cache, list_cache, prepare
+from .text.vocabulary.extend import extend_tokenizer
+from .text.vocabulary.new_tokenizer import train_tokenizer
 from .train.batch import Batch
 from .train.objective import Objective, Output
 from .train.pruning import MagnitudePruning

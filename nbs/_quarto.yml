@@ -43,7 +43,7 @@ website:
           - docs/architecture.md
       - section: Modules
         contents:
-          - { section: text, contents: text/*.ipynb }
+          - { section: text, contents: [text/reading/*.ipynb, text/vocabulary/*.ipynb, text/storage/*.ipynb, text/*.ipynb] }
           - { section: data, contents: data/*.ipynb }
           - { section: model, contents: model/*.ipynb }
           - { section: train, contents: train/*.ipynb }

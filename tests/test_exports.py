@@ -41,7 +41,7 @@ from fasthugs.lm import (
 )
 from fasthugs.model.ensemble import Ensemble
 from fasthugs.model.export import save_pretrained
-from fasthugs.text.new_tokenizer import save_tokenizer
+from fasthugs.text.vocabulary.new_tokenizer import save_tokenizer
 
 TRANSFORMERS_4 = Path(__file__).parents[1] / ".venv-transformers4"
 SINGLES = [["The aspirin [E1] is the name of an expression in a class, " * 3, "a Naïve value"]]

@@ -27,9 +27,9 @@ from fasthugs.lm import (
     MLMTokensLabels,
     ShuffledSortedDL,
 )
-from fasthugs.text.framing import Frame
-from fasthugs.text.ragged import Ragged
-from fasthugs.text.store import MemoryStore
+from fasthugs.text.storage.store import MemoryStore
+from fasthugs.text.vocabulary.framing import SpecialTokens
+from fasthugs.text.vocabulary.ragged import Ragged
 
 
 def listed(dl):
@@ -94,7 +94,7 @@ def test_little_padding_and_new_batch_mates():
 def test_windows_lose_no_token(sizes, max_seq_len, mode):
     documents = np.split(np.arange(10, 10 + np.sum(sizes)), np.cumsum(np.sum(sizes, 1))[:-1])
     store = MemoryStore(Ragged.of(documents, [a for a, _ in sizes] if mode == "pairs" else None))
-    frame = Frame([[1], [2]], [[1], [2], [2]], True)
+    frame = SpecialTokens([[1], [2]], [[1], [2], [2]], True)
     rows = Rows([(store, np.arange(len(store)))], frame, max_seq_len, join=mode == "join")
     framed = frame.apply(rows.take(np.arange(len(rows.lengths))))
     assert framed.lengths.tolist() == rows.lengths.tolist() and framed.lengths.max() <= max_seq_len

@@ -44,10 +44,10 @@ from fasthugs.lm import (
     prepare,
     train_ensemble,
 )
-from fasthugs.text import cache
-from fasthugs.text.cache import cached_store
-from fasthugs.text.options import ReadOptions
-from fasthugs.text.vocab import Vocab
+from fasthugs.text.reading.options import ReadOptions
+from fasthugs.text.storage import cache
+from fasthugs.text.storage.cache import cached_store
+from fasthugs.text.vocabulary.vocab import Vocab
 from fasthugs.train.optimizer import AdamW
 
 posix = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")

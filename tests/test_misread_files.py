@@ -12,8 +12,8 @@ import pytest
 
 from fasthugs.data.options import ClassifierOptions
 from fasthugs.errors import FasthugsError, FasthugsWarning
-from fasthugs.text.labels import Labels, read_examples
-from fasthugs.text.sources import read_documents
+from fasthugs.text.reading.labels import Labels, read_examples
+from fasthugs.text.reading.sources import read_documents
 
 A, B, C = TEXTS = ["The tide came in at noon.", "Nobody had moved the boats.", "By evening two were gone."]
 FRAME = pd.DataFrame({"id": [1, 2, 3], "text": TEXTS, "label": ["x", "y", "x"]})

@@ -11,9 +11,9 @@ import pytest
 
 from fasthugs.data.options import ClassifierOptions
 from fasthugs.errors import FasthugsError, FasthugsWarning
-from fasthugs.text import json_layouts
-from fasthugs.text.labels import read_examples
-from fasthugs.text.sources import read_documents
+from fasthugs.text.reading import json_layouts
+from fasthugs.text.reading.labels import read_examples
+from fasthugs.text.reading.sources import read_documents
 
 A, B, C = TEXTS = ["The tide came in at noon.", "Nobody had moved the boats.", "By evening two were gone."]
 STORIES = [

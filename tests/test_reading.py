@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fasthugs.lm import FasthugsError, FasthugsWarning, fix_html, read_documents
-from fasthugs.text.documents import MAX_DOCUMENT_CHARS
+from fasthugs.text.reading.documents import MAX_DOCUMENT_CHARS
 
 DOCS = [
     "Café, crème; “brûlée” costs €5, à côté de l’hôtel où j’ai dîné.",

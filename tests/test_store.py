@@ -19,10 +19,10 @@ from fasthugs.lm import (
     list_cache,
     prepare,
 )
-from fasthugs.text.cache import cached_store
-from fasthugs.text.options import ReadOptions
-from fasthugs.text.store import TokenStore
-from fasthugs.text.vocab import Vocab
+from fasthugs.text.reading.options import ReadOptions
+from fasthugs.text.storage.cache import cached_store
+from fasthugs.text.storage.store import TokenStore
+from fasthugs.text.vocabulary.vocab import Vocab
 
 
 def store_of(source, tok, encode=None, **options):
@@ -113,9 +113,9 @@ def test_a_full_disk_or_a_kill_leaves_no_store(checkpoint, corpus):
     script = f"""
 import os, resource, signal
 from fasthugs.errors import FasthugsError
-from fasthugs.text.cache import *
-from fasthugs.text.options import ReadOptions
-from fasthugs.text.vocab import Vocab
+from fasthugs.text.storage.cache import *
+from fasthugs.text.reading.options import ReadOptions
+from fasthugs.text.vocabulary.vocab import Vocab
 vocab = Vocab({checkpoint!r})
 resource.setrlimit(resource.RLIMIT_FSIZE, (2000, -1))
 try:

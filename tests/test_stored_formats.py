@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from fasthugs.cli.main import main
 from fasthugs.lm import ClassifierDataLoaders, MLMDataLoaders, load_learner, load_pretrained
-from fasthugs.text.store import TokenStore
+from fasthugs.text.storage.store import TokenStore
 
 STORED = Path(__file__).with_name("stored")
 

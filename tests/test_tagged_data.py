@@ -19,9 +19,9 @@ from fasthugs.data.options import TaggerOptions
 from fasthugs.data.tagged import TaggerDataLoaders
 from fasthugs.data.word_rows import WordStore, word_spans
 from fasthugs.errors import FasthugsError, FasthugsWarning
-from fasthugs.text.sentences import read_sentences
-from fasthugs.text.tags import ALL_TYPES, Sentence, Tags, entities, entity_scores
-from fasthugs.text.vocab import Vocab
+from fasthugs.text.reading.sentences import read_sentences
+from fasthugs.text.reading.tags import ALL_TYPES, Sentence, Tags, entities, entity_scores
+from fasthugs.text.vocabulary.vocab import Vocab
 
 SENTENCES = [
     (["Zoë", "O'Neil", "said", '"', "null", ",", "total", '"'], ["B-PER", "I-PER", "O", "O", "O", "O", "O", "O"]),

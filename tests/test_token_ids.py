@@ -23,10 +23,10 @@ from fasthugs.lm import (
     prepare,
     train_tokenizer,
 )
-from fasthugs.text import extend, long_texts
-from fasthugs.text.report import report_on
-from fasthugs.text.vocab import Vocab, digest
-from fasthugs.text.words import WordFinder
+from fasthugs.text.storage.report import report_on
+from fasthugs.text.vocabulary import extend, long_texts
+from fasthugs.text.vocabulary.vocab import Vocab, digest
+from fasthugs.text.vocabulary.words import WordFinder
 
 SYLLABLES = [a + b for a in "bcd" for b in "aeio"]
 SPECIALS = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}

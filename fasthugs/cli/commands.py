@@ -12,7 +12,7 @@ from dataclasses import asdict
 from typing import Any
 
 from .. import lm  # first, so that fastai is imported quietly
-from ..text.files import find_files
+from ..text.reading.files import find_files
 
 # isort: split
 from . import training
@@ -25,15 +25,15 @@ from ..folders import check_not_input, check_ours
 from ..hub import Hub
 from ..tasks.demo import demo as run_demo
 from ..tasks.seeds import RunStoppedError
-from ..text.cache import cache_folder
-from ..text.documents import texts_of
-from ..text.files import expand
-from ..text.new_tokenizer import save_tokenizer
-from ..text.options import LabelOptions, ReadOptions
-from ..text.report import report_on
-from ..text.sources import Paths
-from ..text.store import is_store
-from ..text.vocab import Vocab
+from ..text.reading.documents import texts_of
+from ..text.reading.files import expand
+from ..text.reading.options import LabelOptions, ReadOptions
+from ..text.reading.sources import Paths
+from ..text.storage.cache import cache_folder
+from ..text.storage.report import report_on
+from ..text.storage.store import is_store
+from ..text.vocabulary.new_tokenizer import save_tokenizer
+from ..text.vocabulary.vocab import Vocab
 from ..text.writing import check_table_path, write_table
 
 # %% ../../nbs/cli/commands.ipynb #0d984966

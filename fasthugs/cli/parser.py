@@ -23,7 +23,7 @@ from ..errors import FasthugsError, suggestion
 from ..folders import check_format
 from ..options import CONFIG_FORMAT, names
 from ..runs.settings import RunSettings
-from ..text.options import LabelOptions, ReadOptions
+from ..text.reading.options import LabelOptions, ReadOptions
 
 # %% ../../nbs/cli/parser.ipynb #77e12a0b
 class _TextLoader(yaml.SafeLoader):

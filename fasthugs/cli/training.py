@@ -24,9 +24,9 @@ from ..runs.settings import RunSettings
 from ..signals import EXIT_CODES
 from ..tasks.evaluate import measured
 from ..tasks.scratch import lacks_tokenizer, run_tokenizer, with_preset_sizes
-from ..text.files import expand
-from ..text.options import ReadOptions
-from ..text.sources import Paths
+from ..text.reading.files import expand
+from ..text.reading.options import ReadOptions
+from ..text.reading.sources import Paths
 from ..text.writing import write_table
 
 # %% ../../nbs/cli/training.ipynb #b9c4ce14

@@ -19,10 +19,10 @@ from .options import BatchOptions, DataOptions
 from .randomness import derive, random_bits
 from .transforms import AddSpecialTokens, MLMTokenizer, PairIds
 from ..errors import FasthugsError, warn
-from ..text.cache import cached_store
-from ..text.files import expand
-from ..text.sources import Paths, paths_in
-from ..text.store import TokenStore, is_store
+from ..text.reading.files import expand
+from ..text.reading.sources import Paths, paths_in
+from ..text.storage.cache import cached_store
+from ..text.storage.store import TokenStore, is_store
 
 # %% ../../nbs/data/corpus.ipynb #1c4d25a7
 def stores_of(source: Any, tokenizer: MLMTokenizer, options: DataOptions, separately: bool = False) -> list[TokenStore]:

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from .masking import IGNORE
 from ..errors import printable
-from ..text.tags import Entity
-from ..text.vocab import Vocab
+from ..text.reading.tags import Entity
+from ..text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/data/display.ipynb #3375f4d6
 class _Target(NamedTuple):

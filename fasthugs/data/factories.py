@@ -24,9 +24,9 @@ from .transforms import AddSpecialTokens, MLMTokenizer, MLMTokensLabels
 from ..errors import FasthugsError, suggestion
 from ..folders import PathLike
 from ..options import from_keywords, names
-from ..text.options import ReadOptions
-from ..text.sources import Paths, Texts
-from ..text.vocab import Vocab
+from ..text.reading.options import ReadOptions
+from ..text.reading.sources import Paths, Texts
+from ..text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/data/factories.ipynb #763b1229
 def _loader(corpus: Corpus, options: DataOptions, **kwargs: Any) -> ShuffledSortedDL:

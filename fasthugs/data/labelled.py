@@ -27,12 +27,12 @@ from ..errors import FasthugsError, printable, warn
 from ..folders import PathLike
 from ..options import from_keywords
 from ..progress import in_notebook
-from ..text.documents import Document, Pair
-from ..text.labels import Labels, read_examples
-from ..text.ragged import Ragged
-from ..text.sources import Paths
-from ..text.store import MemoryStore, document_hash, encoded_batches
-from ..text.vocab import Vocab, digest
+from ..text.reading.documents import Document, Pair
+from ..text.reading.labels import Labels, read_examples
+from ..text.reading.sources import Paths
+from ..text.storage.store import MemoryStore, document_hash, encoded_batches
+from ..text.vocabulary.ragged import Ragged
+from ..text.vocabulary.vocab import Vocab, digest
 
 # %% ../../nbs/data/labelled.ipynb #4819d5e6
 class LabelledStore(MemoryStore):

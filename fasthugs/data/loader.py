@@ -33,9 +33,9 @@ from .windows import Rows
 from ..errors import FasthugsError
 from ..options import check_counts
 from ..signals import leave_signals_to_parent
-from ..text.ragged import Ragged
-from ..text.vocab import Vocab
-from ..text.words import MAX_WORD_TOKENS
+from ..text.vocabulary.ragged import Ragged
+from ..text.vocabulary.vocab import Vocab
+from ..text.vocabulary.words import MAX_WORD_TOKENS
 
 # %% ../../nbs/data/loader.ipynb #ea9fd47b
 Tensors = tuple[Tensor, ...]

@@ -16,9 +16,9 @@ from fasttransform import Pipeline
 
 from .transforms import AddSpecialTokens, MLMTokenizer, PairIds, as_ragged
 from ..errors import FasthugsError
-from ..text.documents import Pair, Reading
-from ..text.ragged import NO_PAIR, Ragged
-from ..text.store import MemoryStore, encoded_batches
+from ..text.reading.documents import Pair, ReadingLog
+from ..text.storage.store import MemoryStore, encoded_batches
+from ..text.vocabulary.ragged import NO_PAIR, Ragged
 
 # %% ../../nbs/data/on_the_fly.ipynb #5626f85f
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def _each(rows: Ragged, tfms: Pipeline) -> Ragged:
 
 def tokenize_items(dataset: Any) -> tuple[MemoryStore, np.ndarray]:
     "The unframed ids of a `Datasets` or `TfmdLists`, and the numbers of its documents that have any."
-    stages, reading, split_idx = Stages.of(dataset), Reading(), dataset.split_idx
+    stages, reading, split_idx = Stages.of(dataset), ReadingLog(), dataset.split_idx
     texts = TfmdLists(dataset.items, Pipeline(stages.to_text, split_idx))
     values = (Pair(*text) if isinstance(text, tuple) and len(text) == 2 else text for text in texts)
     documents = reading.documents(enumerate(values), "The dataset's item")

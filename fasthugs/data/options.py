@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import FasthugsError
 from ..options import MOST_PROCESSES, check_choice, check_counts, check_range, check_whole, option
-from ..text.options import LabelOptions, ReadOptions, TagOptions
+from ..text.reading.options import LabelOptions, ReadOptions, TagOptions
 
 # %% ../../nbs/data/options.ipynb #a46dd860
 class DefaultRate(float):

@@ -19,9 +19,9 @@ from .options import DataOptions
 from ..errors import FasthugsError
 from ..hub import Hub
 from ..options import from_keywords, names
-from ..text.files import expand
-from ..text.sources import paths_in
-from ..text.vocab import Vocab
+from ..text.reading.files import expand
+from ..text.reading.sources import paths_in
+from ..text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/data/recipes.ipynb #b905c16a
 NO_SOURCE = object()  # gives loaders without documents, for a model that is only used

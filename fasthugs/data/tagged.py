@@ -19,7 +19,7 @@ from fasttransform import Pipeline
 
 from fasthugs.data.corpus import Corpus, Split
 from fasthugs.data.display import TaggedRows
-from fasthugs.data.loader import Batch, ShuffledSortedDL
+from fasthugs.data.loader import ShuffledSortedDL, Tensors
 from fasthugs.data.masking import IGNORE
 from fasthugs.data.options import TaggerOptions
 from fasthugs.data.recipes import NO_SOURCE, RecipeLoaders, vocab_and_options
@@ -28,9 +28,9 @@ from fasthugs.data.word_rows import WordStore, WordWindows
 from fasthugs.errors import FasthugsError, warn
 from fasthugs.folders import PathLike
 from fasthugs.options import from_keywords
-from fasthugs.text.sentences import parts_of, read_sentences
-from fasthugs.text.sources import Paths
-from fasthugs.text.tags import Entity, Tags
+from fasthugs.text.reading.sentences import parts_of, read_sentences
+from fasthugs.text.reading.sources import Paths
+from fasthugs.text.reading.tags import Entity, Tags
 
 # %% ../../nbs/data/tagged.ipynb #b65f807e
 class TaggedDL(ShuffledSortedDL):
@@ -69,7 +69,7 @@ class TaggedDL(ShuffledSortedDL):
         names = np.array(self.tags.names, object)
         return [names[ids[self.store.words_of(number)]].tolist() for number in self.sentence_numbers]
 
-    def make_batch(self, rows: np.ndarray, keys: np.ndarray, fixed: bool | None = None) -> Batch:
+    def make_batch(self, rows: np.ndarray, keys: np.ndarray, fixed: bool | None = None) -> Tensors:
         "Fetch, frame and pad `rows`, and add their tags."
         x = super().make_batch(rows, keys, fixed=False)[0]
         words, owners, positions = self.plan.rows.parts[0].targets(rows)
@@ -81,12 +81,12 @@ class TaggedDL(ShuffledSortedDL):
         "The most words that a row of at most `length` tokens has, here or in any other source."
         return max(1, length - self.vocab.frame.size())
 
-    def idle_batch(self) -> Batch:
+    def idle_batch(self) -> Tensors:
         "A row without a word. It has a token, since attention to none would be NaN."
         return torch.full((1, 1), self.vocab.mask_id), torch.full((1, 1), IGNORE)
 
     def show_batch(  # type: ignore[override]
-        self, b: Batch | None = None, max_n: int = 6, show: bool = True, **kwargs: object
+        self, b: Tensors | None = None, max_n: int = 6, show: bool = True, **kwargs: object
     ) -> TaggedRows | None:
         "Show rows as the model gets them, with their entities marked."
         shown = TaggedRows([])

@@ -20,10 +20,10 @@ from .masking import IGNORE, STRATEGIES, Draw, hide, scored_targets
 from .options import DEFAULT_SEED, MaskOptions
 from .randomness import content_keys
 from ..errors import FasthugsError
-from ..text.documents import Pair, as_document
-from ..text.ragged import NO_PAIR, Ragged
-from ..text.vocab import Vocab
-from ..text.words import WordFinder
+from ..text.reading.documents import Pair, as_document
+from ..text.vocabulary.ragged import NO_PAIR, Ragged
+from ..text.vocabulary.vocab import Vocab
+from ..text.vocabulary.words import WordFinder
 
 # %% ../../nbs/data/transforms.ipynb #afd04cbe
 class PairIds(NamedTuple):

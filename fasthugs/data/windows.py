@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import FasthugsError
-from ..text.framing import Frame
-from ..text.ragged import Ragged
-from ..text.store import MemoryStore, TokenStore
+from ..text.storage.store import MemoryStore, TokenStore
+from ..text.vocabulary.framing import SpecialTokens
+from ..text.vocabulary.ragged import Ragged
 
 # %% ../../nbs/data/windows.ipynb #e1cc2824
 Store = TokenStore | MemoryStore
@@ -131,7 +131,7 @@ class Rows:
     def __init__(
         self,
         parts: Sequence[tuple[Store, np.ndarray]],
-        frame: Frame,
+        frame: SpecialTokens,
         max_seq_len: int,
         join: bool = False,
         cut: bool = False,

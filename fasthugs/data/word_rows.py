@@ -14,10 +14,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from fasthugs.text.ragged import Ragged
-from fasthugs.text.store import MemoryStore, document_hash
-from fasthugs.text.tags import Sentence, Tags
-from fasthugs.text.vocab import Vocab, digest
+from fasthugs.text.reading.tags import Sentence, Tags
+from fasthugs.text.storage.store import MemoryStore, document_hash
+from fasthugs.text.vocabulary.ragged import Ragged
+from fasthugs.text.vocabulary.vocab import Vocab, digest
 
 # %% ../../nbs/data/word_rows.ipynb #c423c045
 _BY_ITSELF = re.compile("[!-/:-@[-`{-~\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")

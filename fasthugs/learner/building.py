@@ -20,7 +20,7 @@ from fasthugs.learner.encoder import EncoderLearner
 from fasthugs.model.ensemble import Ensemble
 from fasthugs.model.heads import Head, ModelSource, load_with_head
 from fasthugs.model.wrapper import WrappedModel
-from fasthugs.text.vocab import Vocab
+from fasthugs.text.vocabulary.vocab import Vocab
 from fasthugs.train.objective import Objective
 
 # %% ../../nbs/learner/building.ipynb #b246789a

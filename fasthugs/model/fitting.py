@@ -16,7 +16,7 @@ from fasthugs.errors import FasthugsError
 from fasthugs.hub import Hub, without_load_report
 from fasthugs.model.growing import grow_for_new_words
 from fasthugs.model.stock import StockModel
-from fasthugs.text.vocab import Vocab
+from fasthugs.text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/model/fitting.ipynb #790ed57c
 def _special_ids(config: PretrainedConfig, vocab: Vocab) -> dict[str, int | None]:

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from .stock import StockModel
-from ..text.extend import EXTENSION_KEY
-from ..text.vocab import Vocab
+from ..text.vocabulary.extend import EXTENSION_KEY
+from ..text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/model/growing.ipynb #6329cfa7
 def vocabulary_weights(hf_model: Any) -> list[nn.Parameter]:

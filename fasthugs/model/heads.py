@@ -35,8 +35,8 @@ from fasthugs.model.presets import preset_named
 from fasthugs.model.sentence import module_files
 from fasthugs.model.stock import StockModel
 from fasthugs.model.wrapper import WrappedModel
-from fasthugs.text.extend import EXTENSION_KEY
-from fasthugs.text.vocab import Vocab
+from fasthugs.text.vocabulary.extend import EXTENSION_KEY
+from fasthugs.text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/model/heads.ipynb #6f95cf25
 class Head:

@@ -25,7 +25,7 @@ from .families import Family, FastPath, family_of, is_untouched
 from .loading import Origin
 from .stock import StockModel
 from .targets import Targets
-from ..text.vocab import Vocab
+from ..text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/model/wrapper.ipynb #a2ee4ed1
 class Usage(NamedTuple):

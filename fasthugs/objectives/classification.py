@@ -34,11 +34,11 @@ from ..model.wrapper import WrappedModel
 from .classifier_model import ClassifierModel, LabelHead
 from .label_metrics import MacroF1, MeanAbsoluteError, binary_cross_entropy, squared_error
 from ..options import check_counts
-from ..text.documents import Reading
-from ..text.files import file_format
-from ..text.labels import Labels
-from ..text.sources import Texts, read_source
-from ..text.vocab import digest
+from ..text.reading.documents import ReadingLog
+from ..text.reading.files import file_format
+from ..text.reading.labels import Labels
+from ..text.reading.sources import Texts, read_source
+from ..text.vocabulary.vocab import digest
 from ..train.batch import Batch
 from ..train.callbacks import Callbacks, LoopCallback
 from ..train.metrics import MLMLoss, TargetAccuracy
@@ -154,7 +154,7 @@ class ClassifierLearner(EncoderLearner):
 
     def predict(self, texts: object, top_k: int | None = None, **kwargs: Any) -> pd.DataFrame:
         "A row with label and probabilities for each of `texts`: a text, a pair, a list, a DataFrame or a `Path`."
-        reading = Reading(self.dls.options_with(kwargs), keeps_empty=True)
+        reading = ReadingLog(self.dls.options_with(kwargs), keeps_empty=True)
         documents, labels = list(read_source(_as_source(texts), reading)), self.objective.labels
         shape = (len(documents),) if labels.kind == "class" else (len(documents), len(labels.names))
         unknown = np.zeros(shape, np.int64 if labels.kind == "class" else np.float32)

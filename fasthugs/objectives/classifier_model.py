@@ -17,8 +17,8 @@ from ..model.loading import Origin
 from ..model.stock import StockModel
 from ..model.targets import Targets
 from ..model.wrapper import Usage, WrappedModel, averaged
-from ..text.labels import Labels
-from ..text.vocab import Vocab
+from ..text.reading.labels import Labels
+from ..text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/objectives/classifier_model.ipynb #6cc94977
 class ClassifierModel(WrappedModel):

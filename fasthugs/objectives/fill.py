@@ -15,7 +15,7 @@ from ..errors import FasthugsError
 from ..model.targets import Targets
 from ..model.wrapper import WrappedModel
 from ..options import check_counts
-from ..text.ragged import Ragged
+from ..text.vocabulary.ragged import Ragged
 
 # %% ../../nbs/objectives/fill.ipynb #dcdc6139
 @torch.no_grad()

@@ -22,7 +22,7 @@ from ..model.loading import LOADING, ROUTINE_WEIGHTS, Origin, hash_of_weights, w
 from ..model.stock import StockModel
 from ..model.targets import Targets
 from ..model.wrapper import Usage, WrappedModel
-from ..text.vocab import Vocab
+from ..text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/objectives/masked_model.ipynb #380d5caf
 class MLMModel(WrappedModel):

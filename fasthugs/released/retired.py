@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from fasthugs.model.stock import StockModel
     from fasthugs.model.targets import Targets
     from fasthugs.model.wrapper import WrappedModel
-    from fasthugs.text.labels import Labels
-    from fasthugs.text.vocab import Vocab
+    from fasthugs.text.reading.labels import Labels
+    from fasthugs.text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/released/retired.ipynb #863230ac
 def _head_for(labels: "Labels | None") -> "Head":

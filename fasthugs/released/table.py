@@ -7,6 +7,15 @@ __all__ = []
 
 # %% ../../nbs/released/table.ipynb #4f8a6e80
 MOVED_MODULES = {
+    **{
+        f"text.{name}": f"text.reading.{name}"
+        for name in "columns decoding documents files labels options records sources tables".split()
+    },
+    **{
+        f"text.{name}": f"text.vocabulary.{name}"
+        for name in "extend framing literal new_tokenizer ragged vocab words".split()
+    },
+    **{f"text.{name}": f"text.storage.{name}" for name in "cache report store".split()},
     "train.loop": "learner.loop",
     "train.base_learner": "learner.encoder",
     "train.learner": "objectives.masked",
@@ -30,6 +39,8 @@ MOVED_NAMES = {
     "model.loading": {"load_model": "released.retired"},
     "model.wrapper": {"MLMModel": "objectives.masked_model", "ClassifierModel": "objectives.classifier_model"},
     "tasks.classify": {"GatherAnswers": "train.predictions:GatherTargets"},
+    "text.documents": {"Reading": "text.reading.documents:ReadingLog"},
+    "text.framing": {"Frame": "text.vocabulary.framing:SpecialTokens"},
     "train.base_learner": {"model_for": "released.retired"},
     "train.checkpoints": dict.fromkeys(["generator_states", "set_generator_states"], "runs.generators"),
     "train.devices": {"MixedPrecision": "devices.precision", "move_keeping_ties": "devices.placement"},

@@ -18,7 +18,7 @@ from ..model.presets import preset_named
 from ..options import CONFIG_FORMAT, names
 from .identity import weights_sample
 from .settings import RunSettings
-from ..text.vocab import Vocab
+from ..text.vocabulary.vocab import Vocab
 
 if TYPE_CHECKING:
     from fasthugs.learner.encoder import EncoderLearner

@@ -20,7 +20,7 @@ from fastai.data.core import DataLoaders
 from ..data.loader import ShuffledSortedDL
 from ..errors import FasthugsError
 from ..model.wrapper import WrappedModel
-from ..text.vocab import digest
+from ..text.vocabulary.vocab import digest
 from ..train.callbacks import RunCallback
 from ..train.objective import Objective
 

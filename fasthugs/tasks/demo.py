@@ -13,8 +13,8 @@ from typing import Any
 from ..data.factories import MLMDataLoaders
 from ..folders import PathLike
 from ..objectives.masked import MLMLearner, mlm_learner
-from ..text.new_tokenizer import train_tokenizer
 from ..text.sample import python_reference
+from ..text.vocabulary.new_tokenizer import train_tokenizer
 
 # %% ../../nbs/tasks/demo.ipynb #6d02bade
 _MODEL = "google/bert_uncased_L-2_H-128_A-2"

@@ -18,8 +18,8 @@ from ..folders import PathLike
 from ..learner.helpers import ValidationBar
 from .saved import load_pretrained
 from .scores import pseudo_perplexity
-from ..text.labels import Labels
-from ..text.vocab import Vocab
+from ..text.reading.labels import Labels
+from ..text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/tasks/evaluate.ipynb #303817e8
 def measured(learn: Any, dl: Any) -> dict[str, float]:

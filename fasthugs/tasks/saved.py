@@ -15,8 +15,8 @@ from ..devices.choice import choose_device
 from ..folders import PathLike
 from ..objectives.classification import classifier_learner
 from ..objectives.masked import mlm_learner
-from ..text.labels import Labels
-from ..text.vocab import Vocab
+from ..text.reading.labels import Labels
+from ..text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/tasks/saved.ipynb #602801ca
 def load_pretrained(model: PathLike, device: Any = "auto", **options: Any) -> Any:

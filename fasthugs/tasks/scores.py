@@ -20,9 +20,9 @@ from ..data.windows import Rows
 from ..errors import FasthugsError
 from ..model.targets import Targets
 from ..progress import progress_bar
-from ..text.documents import Document, Reading
-from ..text.sources import Texts, read_source
-from ..text.store import MemoryStore, in_batches
+from ..text.reading.documents import Document, ReadingLog
+from ..text.reading.sources import Texts, read_source
+from ..text.storage.store import MemoryStore, in_batches
 
 # %% ../../nbs/tasks/scores.ipynb #ee46ee4e
 @torch.no_grad()
@@ -51,7 +51,7 @@ def _score(learn: Any, documents: list[Document]) -> tuple[np.ndarray, np.ndarra
     return np.bincount(owners, scores, len(documents)), np.bincount(owners, minlength=len(documents))
 
 
-def _scored(learn: Any, source: Any, reading: Reading) -> Iterable[tuple[list[Document], np.ndarray, np.ndarray]]:
+def _scored(learn: Any, source: Any, reading: ReadingLog) -> Iterable[tuple[list[Document], np.ndarray, np.ndarray]]:
     if not hasattr(learn, "fill_mask"):
         raise FasthugsError("Scoring needs the learner of a masked language model; get one from load_pretrained.")
     pairs = learn.model.pairs
@@ -66,7 +66,7 @@ def _scored(learn: Any, source: Any, reading: Reading) -> Iterable[tuple[list[Do
 
 def pseudo_log_likelihood(learn: Any, texts: str | Iterable[Any]) -> pd.DataFrame:
     "A row for each of `texts`, with its `log_likelihood` in nats and the number of `tokens` that it is summed over."
-    parts = _scored(learn, Texts([texts] if isinstance(texts, str) else texts), Reading(keeps_empty=True))
+    parts = _scored(learn, Texts([texts] if isinstance(texts, str) else texts), ReadingLog(keeps_empty=True))
     frames = [pd.DataFrame(text_columns(part) | {"tokens": n, "log_likelihood": sums}) for part, sums, n in parts]
     return pd.concat(frames or [pd.DataFrame(columns=["text", "tokens", "log_likelihood"])], ignore_index=True)
 
@@ -74,7 +74,7 @@ def pseudo_log_likelihood(learn: Any, texts: str | Iterable[Any]) -> pd.DataFram
 def pseudo_perplexity(learn: Any, source: Any) -> float:
     "e to the power of the mean loss over all the tokens of `source`, which is read as the learner's own data are."
     total = tokens = 0.0
-    for _, sums, counts in _scored(learn, source, Reading(options_of(learn.dls))):
+    for _, sums, counts in _scored(learn, source, ReadingLog(options_of(learn.dls))):
         total, tokens = total + sums.sum(), tokens + counts.sum()
     if not tokens:
         raise FasthugsError("The source has no token that can be scored; give one with text.")

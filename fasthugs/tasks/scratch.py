@@ -14,10 +14,10 @@ import torch
 
 from ..errors import FasthugsError
 from ..model.presets import preset_named
-from ..text.new_tokenizer import train_tokenizer
-from ..text.sources import Paths
-from ..text.store import is_store
-from ..text.vocab import Vocab
+from ..text.reading.sources import Paths
+from ..text.storage.store import is_store
+from ..text.vocabulary.new_tokenizer import train_tokenizer
+from ..text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/tasks/scratch.ipynb #31a7bee5
 def lacks_tokenizer(model: str) -> bool:
