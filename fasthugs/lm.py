@@ -41,7 +41,7 @@ from .objectives.classification import ClassifierLearner, classifier_learner
 from .objectives.masked import MLMLearner, mlm_learner
 from .runs.checkpoints import Checkpointing
 from .runs.length import RunLength
-from .runs.logs import RunLog
+from .runs.reports.logs import RunLog
 from .runs.stopping import StopOnSignal, ValidateEvery
 from .tasks.evaluate import compare_models, evaluate
 from .tasks.saved import load_pretrained

@@ -48,7 +48,7 @@ website:
           - { section: model, contents: model/*.ipynb }
           - { section: train, contents: train/*.ipynb }
           - { section: devices, contents: devices/*.ipynb }
-          - { section: runs, contents: runs/*.ipynb }
+          - { section: runs, contents: [runs/*.ipynb, runs/reports/*.ipynb] }
           - { section: learner, contents: learner/*.ipynb }
           - { section: objectives, contents: objectives/*.ipynb }
           - { section: tasks, contents: tasks/*.ipynb }

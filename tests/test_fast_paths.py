@@ -131,7 +131,7 @@ def test_a_cuda_run_learns_and_goes_on_on_a_cpu(tok, settings):
 
 @pytest.mark.cuda
 def test_a_cuda_step_never_waits_for_the_device(tok, monkeypatch):
-    monkeypatch.setattr("fasthugs.runs.logs._FLUSH_SECONDS", math.inf)
+    monkeypatch.setattr("fasthugs.runs.reports.logs._FLUSH_SECONDS", math.inf)
     modes = [
         At(step, lambda _, mode=mode: torch.cuda.set_sync_debug_mode(mode))
         for step, mode in ((2, "error"), (6, "default"))

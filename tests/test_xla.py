@@ -102,7 +102,7 @@ class Counters(Callback):
 def test_no_more_compiling_no_fallback_and_no_sync(tok, monkeypatch):
     import torch_xla.debug.metrics as metrics
 
-    monkeypatch.setattr("fasthugs.runs.logs._FLUSH_SECONDS", float("inf"))
+    monkeypatch.setattr("fasthugs.runs.reports.logs._FLUSH_SECONDS", float("inf"))
     learn, counters = learner(tok, dropout=0.1), Counters()
     metrics.clear_all()
     learn.pretrain("run", epochs=6, lr=1e-2, device="xla", precision="bf16", cbs=counters)

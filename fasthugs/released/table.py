@@ -23,10 +23,8 @@ MOVED_MODULES = {
     "tasks.classify": "objectives.classification",
     "model.fill": "objectives.fill",
     "train.run_folder": "runs.folder",
-    **{
-        f"train.{name}": f"runs.{name}"
-        for name in "checkpoints identity log_files logs run settings snapshot stopping".split()
-    },
+    **{f"train.{name}": f"runs.{name}" for name in "checkpoints identity run settings snapshot stopping".split()},
+    **{f"train.{name}": f"runs.reports.{name}" for name in ("log_files", "logs")},
     "train.devices": "devices.choice",
     "train.team": "devices.ranks",
     **{f"train.{name}": f"devices.{name}" for name in "data_parallel hogwild launch xla_runtime xla_steps".split()},

@@ -9,7 +9,6 @@ __all__ = ['run']
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,7 +20,7 @@ from fastcore.foundation import L
 
 from ..data.loader import ShuffledSortedDL
 from ..data.randomness import derive
-from ..devices.choice import choose_device, choose_precision
+from ..devices.choice import choose_device
 from ..devices.hogwild import Hogwild
 from ..devices.precision import MixedPrecision
 from ..errors import FasthugsError, warn
@@ -29,16 +28,14 @@ from ..folders import PathLike, check_not_input, check_ours
 from ..model.stock import StockModel
 from .checkpoints import Checkpointing
 from .config import resolved_config
-from .earlier import as_it_began
 from .folder import RunFolder, check_model_is_safe
 from .generators import seeded
 from .length import RunLength
-from .logs import RunLog
-from .settings import CONTINUED, FROM_SCRATCH, RunSettings, in_seconds
+from .reports.logs import RunLog
+from .resolving import OPT_FUNCS, resolved_settings
+from .settings import RunSettings
 from .stopping import StopOnSignal, ValidateEvery
 from ..train.callbacks import Callbacks, RunCallback
-from ..train.muon import Muon
-from ..train.optimizer import AdamW
 from ..train.pruning import MagnitudePruning
 from ..train.schedule import Schedule
 from ..train.stepping import SafeStep, TokenAccumulation
@@ -48,30 +45,6 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/runs/run.ipynb #91b96c03
 _replacing = contextmanager(replacing_yield)
-_OPTIMIZERS = {"adamw": AdamW, "muon": Muon}
-
-
-def _resolved(learn: "EncoderLearner", settings: RunSettings) -> RunSettings:
-    "`settings` with every default filled in: the objective's, then the learner's, then the recipe's."
-    defaults = {"epochs": 1} | learn.objective.defaults(learn.model, learn.dls)
-    if settings.steps or settings.time_limit:
-        del defaults["epochs"]
-    settings = settings.with_defaults(**defaults).with_defaults(
-        lr=learn.lr,
-        wd=learn.wd,
-        label_smoothing=getattr(learn.loss_func, "label_smoothing", None),
-        optimizer=next((name for name, cls in _OPTIMIZERS.items() if learn.opt_func is cls), None),
-        **(CONTINUED if learn.model.origin.pretrained else FROM_SCRATCH),
-    )
-    own = getattr(getattr(learn, "mixed_precision", None), "precision", None)  # from `to_bf16` or `to_fp16`
-    precision = settings.precision if settings.precision != "auto" else own or choose_precision(learn.device)
-    return replace(
-        settings,
-        precision=precision,
-        train_metrics=settings.train_metrics and learn.objective.counts_hits,
-        device=str(settings.device),
-        time_limit=settings.time_limit and in_seconds(settings.time_limit),
-    )
 
 
 def _callbacks(out: Path, settings: RunSettings) -> list[RunCallback]:
@@ -117,7 +90,7 @@ def _apply(learn: "EncoderLearner", settings: RunSettings, stack: ExitStack) -> 
     if settings.train_mlm_probability:
         stack.enter_context(learn.dls.train.masking_at(settings.train_mlm_probability))
     if settings.optimizer:
-        stack.enter_context(_replacing(learn, "opt_func", _OPTIMIZERS[settings.optimizer]))
+        stack.enter_context(_replacing(learn, "opt_func", OPT_FUNCS[settings.optimizer]))
     if settings.label_smoothing is not None:
         if not hasattr(learn.loss_func, "label_smoothing"):
             raise FasthugsError("This learner's loss function has no label_smoothing; leave it out.")
@@ -148,7 +121,7 @@ def run(learn: "EncoderLearner", out: PathLike, settings: RunSettings, cbs: Call
     if settings.device != "auto":
         learn.dls.to(choose_device(settings.device))
     learn.place_model()
-    settings = _resolved(learn, as_it_began(learn, settings, folder))
+    settings = resolved_settings(learn, settings, folder)
     ours, extra = (
         [*_callbacks(folder, settings), RunFolder(folder, resolved_config(learn, settings))],
         [cb() if isinstance(cb, type) else cb for cb in L(cbs)],
