@@ -260,7 +260,7 @@ def parse(command: str, argv: list[str]) -> dict[str, Any]:
     "The settings of `command`: its defaults, under each config file in turn, under the flags."
     parser, layered = parser_for(command), {}  # type: ignore[var-annotated]
     argv, paths = _gathered(argv, "--config", 1) if command in _RUNS else (argv, [])
-    lists = ["data", "valid", "weights"]
+    lists = ["data", "valid", "weights", "watch", "report_to"]
     if command == "classify":
         argv, models = _gathered(argv, "--model", "+")
         argv, lists = argv + (["--model", *models] if models else []), [*lists, "model", "label_col", "test"]

@@ -56,7 +56,7 @@ def _callbacks(out: Path, settings: RunSettings) -> list[RunCallback]:
         ValidateEvery(settings.eval_every, settings.patience),
         RunLength(settings.steps, settings.epochs, settings.time_limit),
         StopOnSignal(),
-        RunLog(out, settings.train_metrics, settings.tensorboard),
+        RunLog(out, settings.train_metrics, settings.tensorboard, settings.report_to),
         Checkpointing(out, settings.save_every, settings.save_minutes, settings.keep, settings.restore_best),
         *([MagnitudePruning(settings.prune)] if settings.prune else []),
         *([Hogwild(settings.hogwild)] if settings.hogwild else []),

@@ -7,6 +7,7 @@ __all__ = ['CONTINUED', 'FROM_SCRATCH', 'in_seconds', 'RunSettings']
 
 # %% ../../nbs/runs/settings.ipynb #3eee78b4
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
@@ -69,6 +70,8 @@ class RunSettings:
     train_metrics: bool = option(True, "log the accuracy of training batches")
     tensorboard: bool = option(False, "also log to TensorBoard, in the run folder")
     overwrite: bool = option(False, "train anew over a model whose checkpoints are gone")
+    watch: object = option(None, "other texts to validate on, each logged as valid_loss_<stem>", list[str])
+    report_to: str | Sequence[str] | None = option(None, "trackers to log to: tensorboard, wandb, mlflow", list[str])
 
     def __post_init__(self) -> None:
         counts = (

@@ -8,6 +8,7 @@ __all__ = ['RunLog']
 # %% ../../../nbs/runs/reports/logs.ipynb #dc889191
 import math
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,7 +64,14 @@ class RunLog(RunCallback):
 
     order = Order.LOG
 
-    def __init__(self, folder: PathLike, train_metrics: bool = True, tensorboard: bool = False) -> None:
+    def __init__(
+        self,
+        folder: PathLike,
+        train_metrics: bool = True,
+        tensorboard: bool = False,
+        report_to: str | Sequence[str] | None = None,
+    ) -> None:
+        self.report_to = report_to
         self.folder, self.train_metrics, self.tensorboard = Path(folder).expanduser(), train_metrics, tensorboard
 
     def before_fit(self) -> None:
