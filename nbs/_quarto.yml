@@ -23,6 +23,7 @@ website:
           - tutorials/adapt.ipynb
           - tutorials/new_language.ipynb
           - tutorials/mid_level.ipynb
+          - tutorials/own_objective.ipynb
           - tutorials/questions.ipynb
       - section: Manual
         contents:
