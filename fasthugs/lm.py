@@ -8,10 +8,11 @@ __all__ = ['MLMTokenizer', 'AddSpecialTokens', 'MLMTokensLabels', 'ShuffledSorte
            'mlm_learner', 'MLMLearner', 'load_pretrained', 'TrainingState', 'FasthugsError', 'FasthugsWarning',
            'evaluate', 'compare_models', 'pseudo_log_likelihood', 'pseudo_perplexity', 'ClassifierDataLoaders',
            'classifier_learner', 'ClassifierLearner', 'compare_classifiers', 'train_ensemble', 'MagnitudePruning',
-           'Checkpointing', 'RunLength', 'RunLog', 'SafeStep', 'Schedule', 'StopOnSignal', 'TokenAccumulation',
-           'ValidateEvery', 'Hogwild', 'launch', 'PRESETS', 'Objective', 'Batch', 'Output', 'Head', 'objective_learner',
-           'Datasets', 'DataBlock', 'ColReader', 'RandomSplitter', 'fix_html', 'load_learner', 'Callback', 'CSVLogger',
-           'EarlyStoppingCallback', 'GradientClip', 'ReduceLROnPlateau', 'SaveModelCallback', 'ShowGraphCallback']
+           'TaggerDataLoaders', 'tagger_learner', 'TaggerLearner', 'compare_taggers', 'Checkpointing', 'RunLength',
+           'RunLog', 'SafeStep', 'Schedule', 'StopOnSignal', 'TokenAccumulation', 'ValidateEvery', 'Hogwild', 'launch',
+           'PRESETS', 'Objective', 'Batch', 'Output', 'Head', 'objective_learner', 'Datasets', 'DataBlock', 'ColReader',
+           'RandomSplitter', 'fix_html', 'load_learner', 'Callback', 'CSVLogger', 'EarlyStoppingCallback',
+           'GradientClip', 'ReduceLROnPlateau', 'SaveModelCallback', 'ShowGraphCallback']
 
 # %% ../nbs/lm.ipynb #1f7cbf8d
 from . import quiet_imports  # noqa: F401
@@ -30,6 +31,7 @@ from fastai.text.core import fix_html
 from .data.factories import MLMBlock, MLMDataLoaders
 from .data.labelled import ClassifierDataLoaders
 from .data.loader import ShuffledSortedDL
+from .data.tagged import TaggerDataLoaders
 from .data.transforms import AddSpecialTokens, MLMTokenizer, MLMTokensLabels
 from .devices.hogwild import Hogwild
 from .devices.launch import launch
@@ -39,6 +41,7 @@ from .model.heads import Head
 from .model.presets import PRESETS
 from .objectives.classification import ClassifierLearner, classifier_learner
 from .objectives.masked import MLMLearner, mlm_learner
+from .objectives.tagging import TaggerLearner, tagger_learner
 from .runs.checkpoints import Checkpointing
 from .runs.length import RunLength
 from .runs.reports.logs import RunLog
@@ -46,7 +49,7 @@ from .runs.stopping import StopOnSignal, ValidateEvery
 from .tasks.evaluate import compare_models, evaluate
 from .tasks.saved import load_pretrained
 from .tasks.scores import pseudo_log_likelihood, pseudo_perplexity
-from .tasks.seeds import compare_classifiers, train_ensemble
+from .tasks.seeds import compare_classifiers, compare_taggers, train_ensemble
 from .text.reading.sources import read_documents
 from .text.storage.cache import clear_cache, list_cache, prepare
 from .text.vocabulary.extend import extend_tokenizer
@@ -65,6 +68,7 @@ _all_ = [
     mlm_learner, MLMLearner, load_pretrained, TrainingState, FasthugsError, FasthugsWarning,
     evaluate, compare_models, pseudo_log_likelihood, pseudo_perplexity,
     ClassifierDataLoaders, classifier_learner, ClassifierLearner, compare_classifiers, train_ensemble, MagnitudePruning,
+    TaggerDataLoaders, tagger_learner, TaggerLearner, compare_taggers,
     Checkpointing, RunLength, RunLog, SafeStep, Schedule, StopOnSignal, TokenAccumulation, ValidateEvery,
     Hogwild, launch, PRESETS,
     Objective, Batch, Output, Head, objective_learner,

@@ -34,6 +34,7 @@ website:
           - docs/learner.md
           - docs/evaluating.md
           - docs/classifiers.md
+          - docs/tagging.md
           - docs/ensembles-and-pruning.md
           - docs/runs.md
           - docs/devices.md

@@ -5,7 +5,15 @@ import pandas as pd
 import torch
 from transformers import AutoConfig
 
-from fasthugs.lm import Callback, ClassifierDataLoaders, MLMDataLoaders, classifier_learner, mlm_learner
+from fasthugs.lm import (
+    Callback,
+    ClassifierDataLoaders,
+    MLMDataLoaders,
+    TaggerDataLoaders,
+    classifier_learner,
+    mlm_learner,
+    tagger_learner,
+)
 from fasthugs.model.growing import vocabulary_weights
 from fasthugs.text.sample import python_reference
 from fasthugs.train.optimizer import AdamW
@@ -119,3 +127,20 @@ def tiny_classifier(tok, labelling="class", family="bert", fast=True, **options)
     options = {"valid_pct": 0.2, "max_seq_len": 16, "bs": 13, "device": "cpu"} | LABELLINGS[labelling] | options
     dls = ClassifierDataLoaders.from_df(LABELLED, tok, **options)
     return classifier_learner(dls, tiny_config(family, dropout=0.0), fast=fast, opt_func=AdamW, lr=1e-2)
+
+
+TAGGED = [
+    (
+        f"the {name} of a {kind} is{' in it' * (n % 4)} {n}".split(),
+        f"O B-NAME E-NAME O O S-TYPE O{' O O' * (n % 4)} O".split(),
+    )
+    for n in range(15)
+    for name in ("class name", "module object")
+    for kind in ("list", "tuple", "dictionary")
+]
+
+
+def tiny_tagger(tok, family="bert", source=TAGGED, dropout=0.0, **options):
+    options = {"valid_pct": 0.2, "max_seq_len": 24, "bs": 11, "device": "cpu"} | options
+    dls = TaggerDataLoaders.from_source(source, tok, **options)
+    return tagger_learner(dls, tiny_config(family, dropout), opt_func=AdamW, lr=1e-2)

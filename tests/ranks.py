@@ -8,7 +8,7 @@ import warnings
 
 import torch
 from fastai.metrics import accuracy
-from helpers import TEXTS, At, Watch, tiny_classifier, tiny_learner, weights
+from helpers import TAGGED, TEXTS, At, Watch, tiny_classifier, tiny_learner, tiny_tagger, weights
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from fasthugs.lm import Callback, FasthugsError
@@ -30,6 +30,15 @@ def classifiers(tok, ranks):
         learn.fit_run(f"{labelling}-{ranks}", epochs=1, accumulate=2 // ranks, prune=prune)
         found[labelling] = (list(learn.validate()), learn.get_preds()[0])
     return found
+
+
+def tagger(tok, ranks):
+    "Rows so short that entities lie across batches, and so across ranks."
+    learn = tiny_tagger(tok, max_seq_len=5, bs=40)
+    assert len(learn.dls.train) % 2 and len(learn.dls.valid) > 1
+    learn.fit_run(f"tagger-{ranks}", epochs=2, accumulate=2 // ranks)
+    assert 0 < learn.state.metrics["valid_f1"] < 1
+    return learn.state.metrics, list(learn.validate()), list(learn.test(TAGGED[:1])), learn.get_preds()
 
 
 def twin(tok, name, ranks, cbs=None):
@@ -99,6 +108,7 @@ def main(tok):
         found["nan"] = error_of(lambda: stop("nan", steps=99, cbs=PoisonRankOne))
 
     found["classifiers"] = classifiers(tok, ranks=2)
+    found["tagger"] = tagger(tok, ranks=2)
     learn = tiny_learner(tok)
     learn.fit_one_cycle(1, 1e-2)
     found["fit"] = (weights(learn), list(learn.recorder.values[0]))

@@ -57,6 +57,12 @@ def test_two_ranks_give_the_weights_of_accumulating_two(checkpoint, two_ranks, n
             assert together[key] == pytest.approx(single[key], rel=1e-4)
 
 
+def test_a_tagger_on_two_ranks_is_that_of_one(checkpoint, two_ranks):
+    alone = ranks.tagger(checkpoint, ranks=1)
+    for found in two_ranks:
+        torch.testing.assert_close(found["tagger"], alone, atol=1e-4, rtol=0)
+
+
 def test_classifiers_on_two_ranks_are_those_of_one(checkpoint, two_ranks):
     alone = ranks.classifiers(checkpoint, ranks=1)
     for found in two_ranks[0]:

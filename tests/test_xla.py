@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from helpers import TEXTS, At, logged, same_weights, tiny_classifier, tiny_dls, tiny_learner, weights
+from helpers import TEXTS, At, logged, same_weights, tiny_classifier, tiny_dls, tiny_learner, tiny_tagger, weights
 from test_run_control import Poison
 from transformers import AutoModelForMaskedLM
 
@@ -80,6 +80,16 @@ def test_a_classifier_follows_the_cpus(tok, labelling, prune):
     assert on_xla.hf_model.device.type == "xla" and on_xla.state.metrics == pytest.approx(
         on_cpu.state.metrics, rel=1e-3
     )
+    torch.testing.assert_close(on_xla.get_preds(), on_cpu.get_preds(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.xla
+def test_a_tagger_follows_the_cpus(tok):
+    on_xla, on_cpu = (tiny_tagger(tok, max_seq_len=6, bs=30) for _ in range(2))
+    on_xla.fit_run("xla", epochs=1, device="xla")
+    on_cpu.fit_run("cpu", epochs=1)
+    assert on_xla.hf_model.device.type == "xla" and on_cpu.state.metrics["valid_f1"] > 0
+    assert on_xla.state.metrics == pytest.approx(on_cpu.state.metrics, rel=1e-3)
     torch.testing.assert_close(on_xla.get_preds(), on_cpu.get_preds(), atol=1e-3, rtol=0)
 
 

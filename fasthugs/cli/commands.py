@@ -27,7 +27,7 @@ from ..tasks.demo import demo as run_demo
 from ..tasks.seeds import RunStoppedError
 from ..text.reading.documents import texts_of
 from ..text.reading.files import expand
-from ..text.reading.options import LabelOptions, ReadOptions
+from ..text.reading.options import LabelOptions, ReadOptions, TagOptions
 from ..text.reading.sources import Paths
 from ..text.storage.cache import cache_folder
 from ..text.storage.report import report_on
@@ -46,7 +46,7 @@ def demo(settings: Settings) -> None:
 
 
 def evaluate(settings: Settings) -> None:
-    source, options = Paths(settings["data"]), changed(settings, DataOptions, LabelOptions, Hub)
+    source, options = Paths(settings["data"]), changed(settings, DataOptions, TagOptions, LabelOptions, Hub)
     options |= {"device": settings["device"], "pseudo": settings["pseudo"]}
     if settings["against"]:
         table = lm.compare_models([settings["model"], *settings["against"]], source, **options)
@@ -58,22 +58,23 @@ def evaluate(settings: Settings) -> None:
     show(json.dumps(metrics) if settings["json"] else "\n".join(lines))
 
 
-def _loaded(settings: Settings, is_classifier: bool) -> Any:
+def _loaded(settings: Settings, predicts: bool) -> Any:
     options = changed(settings, BatchOptions, Hub)
     learn = lm.load_pretrained(settings["model"], settings.get("device", "cpu"), **options)
-    if isinstance(learn, lm.ClassifierLearner) != is_classifier:
-        needed, command = ("a classifier", "classify") if is_classifier else ("a masked language model", "pretrain")
-        raise FasthugsError(f"{settings['model']} is not {needed}; give one, such as `fasthugs {command}` writes.")
+    if isinstance(learn, lm.MLMLearner) == predicts:
+        needed = "a classifier or a tagger" if predicts else "a masked language model"
+        command = "`fasthugs classify` or `fasthugs tag`" if predicts else "`fasthugs pretrain`"
+        raise FasthugsError(f"{settings['model']} is not {needed}; give one, such as {command} writes.")
     return learn
 
 
 def fill(settings: Settings) -> None:
-    answers = _loaded(settings, is_classifier=False).fill_mask(settings["text"], settings["top_k"])
+    answers = _loaded(settings, predicts=False).fill_mask(settings["text"], settings["top_k"])
     show(answers[["mask", "token", "score", "sequence"]].to_string(index=False, float_format="{:.3f}".format))
 
 
 def score(settings: Settings) -> None:
-    scores = lm.pseudo_log_likelihood(_loaded(settings, is_classifier=False), settings["texts"])
+    scores = lm.pseudo_log_likelihood(_loaded(settings, predicts=False), settings["texts"])
     show(scores[["log_likelihood", "tokens", "text"]].to_string(index=False, float_format="{:.2f}".format))
 
 
@@ -83,8 +84,14 @@ def predict(settings: Settings) -> None:
     check_not_input(out, find_files(settings["data"]))
     if out.exists() and not settings["overwrite"]:
         raise FasthugsError(f"{out} exists; give another --out, or --overwrite.")
-    learn = _loaded(settings, is_classifier=True)
-    write_table(predictions := learn.predict(source, labels_to_write(settings, len(learn.objective.labels.names))), out)
+    learn = _loaded(settings, predicts=True)
+    if isinstance(learn, lm.TaggerLearner):
+        if settings["top_k"] is not None:
+            raise FasthugsError("--top-k is for a classifier's labels, and this is a tagger; leave it out.")
+        predictions = learn.predict(source, **changed(settings, ReadOptions))
+    else:
+        predictions = learn.predict(source, labels_to_write(settings, len(learn.objective.labels.names)))
+    write_table(predictions, out)
     show(f"Wrote {len(predictions):,} predictions to {out}.")
 
 
@@ -146,7 +153,7 @@ def cache(settings: Settings) -> None:
 
 def run(command: str, settings: Settings) -> int:
     "Run `command`, and return its exit code."
-    functions = [demo, training.pretrain, training.classify, evaluate, fill, score, predict]
+    functions = [demo, training.pretrain, training.classify, training.tag, evaluate, fill, score, predict]
     by_name = {function.__name__: function for function in (*functions, inspect, prepare, tokenizer, cache)}
     try:
         return by_name[command](settings) or 0

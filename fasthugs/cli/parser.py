@@ -18,12 +18,12 @@ from typing import Any, NoReturn, get_args
 import yaml
 from jsonargparse import ActionYesNo, ArgumentParser
 
-from ..data.options import BatchOptions, ClassifierOptions, DataOptions, MaskOptions
+from ..data.options import BatchOptions, ClassifierOptions, DataOptions, MaskOptions, TaggerOptions
 from ..errors import FasthugsError, suggestion
 from ..folders import check_format
 from ..options import CONFIG_FORMAT, names
 from ..runs.settings import RunSettings
-from ..text.reading.options import LabelOptions, ReadOptions
+from ..text.reading.options import LabelOptions, ReadOptions, TagOptions
 
 # %% ../../nbs/cli/parser.ipynb #77e12a0b
 class _TextLoader(yaml.SafeLoader):
@@ -118,14 +118,16 @@ def _flag(name: str) -> str:
 # %% ../../nbs/cli/parser.ipynb #1d31c80e
 _MODEL_HELP = "a name on the Hugging Face Hub, or a folder"
 _TOP_K_HELP = "write this many of the likeliest labels; 0 for all (default: all of up to 1,000 labels, else 5)"
-_RUNS = ("pretrain", "classify")
+_FINE_TUNING = ("classify", "tag")
+_RUNS = ("pretrain", *_FINE_TUNING)
 COMMANDS = {
     "demo": ("adapt a small BERT to the Python reference, in about a minute", ""),
     "pretrain": ("adapt a model to your text, or train one; run it again to resume", "DATA... --model MODEL --out DIR"),
     "evaluate": ("print the loss and metrics of one or several models on a corpus", "MODEL DATA..."),
     "score": ("print the pseudo-log-likelihood of sentences", "MODEL TEXT..."),
     "classify": ("fine-tune a classifier, or compare several", "DATA... --model MODEL... --label-col C --out DIR"),
-    "predict": ("write a classifier's labels and probabilities to CSV or JSONL", "MODEL DATA... --out FILE"),
+    "tag": ("fine-tune a tagger of entities or words, or compare several", "DATA... --model MODEL... --out DIR"),
+    "predict": ("write a classifier's labels or a tagger's entities to CSV or JSONL", "MODEL DATA... --out FILE"),
     "fill": ("print the likeliest tokens for the masks in a text", "MODEL TEXT"),
     "inspect": ("report on a corpus, and how well a tokenizer suits it", "DATA... --model MODEL"),
     "prepare": ("tokenize a corpus into a folder that can be copied and trained on", "DATA... --model MODEL --out DIR"),
@@ -160,13 +162,16 @@ def parser_for(command: str) -> _Parser:
             parser.flag("vocab_size", int, "train a tokenizer of this size (default for a preset: 8192 to 32768)")
             parser.options(RunSettings)
             parser.options(DataOptions)
-        case "classify":
+        case "classify" | "tag":
             parser.flag("model", str, f"one or several encoders, each {_MODEL_HELP}", nargs="+")
             parser.flag("seeds", int, "fine-tune each model this many times, and print mean and spread")
             parser.flag("test", str, "labelled data to measure on, in place of the validation set", nargs="+")
             parser.options(RunSettings, set(names(RunSettings)) - {"train_mlm_probability"})
-            parser.options(ClassifierOptions)
-            parser.flag("top_k", int, _TOP_K_HELP)
+            if command == "tag":
+                parser.options(TaggerOptions, set(names(TaggerOptions)) - {"pair_col"})
+            else:
+                parser.options(ClassifierOptions)
+                parser.flag("top_k", int, _TOP_K_HELP)
         case "predict":
             parser.flag("out", str, "a file that ends in .csv or .jsonl", required=True)
             parser.flag("overwrite", bool, "replace that file if it exists")
@@ -180,6 +185,7 @@ def parser_for(command: str) -> _Parser:
             parser.flag("against", str, "other models to measure beside it", nargs="+")
             parser.flag("pseudo", bool, "add the pseudo-perplexity, which takes a row for each token")
             parser.options(LabelOptions, ["label_col", "label_sep"])
+            parser.options(TagOptions, ["sentence_col", "tag_names"])
             parser.flag("json", bool, "print JSON")
             parser.options(
                 DataOptions,
@@ -261,9 +267,10 @@ def parse(command: str, argv: list[str]) -> dict[str, Any]:
     parser, layered = parser_for(command), {}  # type: ignore[var-annotated]
     argv, paths = _gathered(argv, "--config", 1) if command in _RUNS else (argv, [])
     lists = ["data", "valid", "weights", "watch", "report_to"]
-    if command == "classify":
+    if command in _FINE_TUNING:
         argv, models = _gathered(argv, "--model", "+")
-        argv, lists = argv + (["--model", *models] if models else []), [*lists, "model", "label_col", "test"]
+        argv, lists = argv + (["--model", *models] if models else []), [*lists, "model", "test"]
+        lists += ["label_col"] if command == "classify" else []
     for path in paths:
         config = _read_config(path, parser.keys, lists)
         config |= {key: _switch(config[key]) for key in parser.switches if key in config}

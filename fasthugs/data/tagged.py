@@ -21,7 +21,7 @@ from fasthugs.data.corpus import Corpus, Split
 from fasthugs.data.display import TaggedRows
 from fasthugs.data.loader import ShuffledSortedDL, Tensors
 from fasthugs.data.masking import IGNORE
-from fasthugs.data.options import TaggerOptions
+from fasthugs.data.options import BatchOptions, TaggerOptions
 from fasthugs.data.recipes import NO_SOURCE, RecipeLoaders, vocab_and_options
 from fasthugs.data.transforms import AddSpecialTokens, MLMTokenizer
 from fasthugs.data.word_rows import WordStore, WordWindows
@@ -81,6 +81,10 @@ class TaggedDL(ShuffledSortedDL):
         "The most words that a row of at most `length` tokens has, here or in any other source."
         return max(1, length - self.vocab.frame.size())
 
+    def config_entries(self, options: BatchOptions) -> dict[str, object]:
+        names = getattr(options, "tag_names", None)
+        return {"tag_names": names and list(names)}
+
     def idle_batch(self) -> Tensors:
         "A row without a word. It has a token, since attention to none would be NaN."
         return torch.full((1, 1), self.vocab.mask_id), torch.full((1, 1), IGNORE)
@@ -136,8 +140,8 @@ class TaggerDataLoaders(RecipeLoaders):
         vocab, options = vocab_and_options(TaggerOptions, source, tok, kwargs)
         known, documents = Tags(tuple(tags or ())), Split([], [], 0, 0)
         if source is not NO_SOURCE:
-            training, chosen = _training_part(source, options)
-            sources = [training] + ([] if chosen.valid is None else [_held_out_part(chosen.valid, "valid")])
+            training, options = _training_part(source, options)
+            sources = [training] + ([] if options.valid is None else [_held_out_part(options.valid, "valid")])
             sentences = [read_sentences(one, options, options) for one in sources]
             known = known if tags else Tags.of(sentences[0])
             train, *held_out = (WordStore.of(part, known, vocab) for part in sentences)
@@ -171,11 +175,12 @@ class TaggerDataLoaders(RecipeLoaders):
         from_keywords(TaggerOptions, changes)
         return replace(self.options, **changes)  # type: ignore[arg-type]
 
-    def _loader_of(self, store: WordStore) -> TaggedDL:
+    def loader_for(self, store: WordStore) -> TaggedDL:
+        "A loader like `valid` over `store`."
         return self.valid.new(Corpus([store], self.valid_ds.tfms, 1))  # type: ignore[list-item]
 
     def test_dl(self, test_items: object, **kwargs: object) -> TaggedDL:
         "A loader over another tagged source, or its test part; keywords such as `label_col` say how to read it."
         options = self.options_with(kwargs)
         sentences = read_sentences(_held_out_part(test_items, "test"), options, options)
-        return self._loader_of(WordStore.of(sentences, self.train.tags, self.train.vocab))
+        return self.loader_for(WordStore.of(sentences, self.train.tags, self.train.vocab))

@@ -97,8 +97,8 @@ class _GatherLogits(LoopCallback):
         rows = self.learn.live.batch.rows
         self.logits[rows] = self.learn.pred.float().cpu()[: len(rows)]
 
-
-def _as_source(texts: object) -> object:
+# %% ../../nbs/objectives/classification.ipynb #ba736df1
+def texts_as_source(texts: object) -> object:
     "Strings are texts here, even if they look like paths: they may come from anyone."
     if isinstance(texts, str) and file_format(texts) and os.path.isfile(texts):
         warn(f"Took {texts!r} as a text; give Path({texts!r}) for the file.")
@@ -110,7 +110,7 @@ def _as_source(texts: object) -> object:
         else texts
     )
 
-
+# %% ../../nbs/objectives/classification.ipynb #18109334
 class ClassifierLearner(EncoderLearner):
     "Trains a classifier; `classifier_learner` builds one."
 
@@ -155,7 +155,7 @@ class ClassifierLearner(EncoderLearner):
     def predict(self, texts: object, top_k: int | None = None, **kwargs: Any) -> pd.DataFrame:
         "A row with label and probabilities for each of `texts`: a text, a pair, a list, a DataFrame or a `Path`."
         reading = ReadingLog(self.dls.options_with(kwargs), keeps_empty=True)
-        documents, labels = list(read_source(_as_source(texts), reading)), self.objective.labels
+        documents, labels = list(read_source(texts_as_source(texts), reading)), self.objective.labels
         shape = (len(documents),) if labels.kind == "class" else (len(documents), len(labels.names))
         unknown = np.zeros(shape, np.int64 if labels.kind == "class" else np.float32)
         store = LabelledStore(documents, unknown, self.model.vocab)

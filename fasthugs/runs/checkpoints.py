@@ -201,7 +201,10 @@ class Checkpointing(RunCallback):
         if self.restore_best and is_past_best and (best := learn.ranks.lead(self._best_weights)):
             self._set_weights(*best)
             learn.live.weights_step = state.best_step
-            learn.say(f"Restored the best weights, from step {state.best_step:,} (valid_loss {state.best_metric:.4f}).")
+            name = learn.objective.monitor if learn.objective.monitor in state.best_metrics else "valid_loss"
+            learn.say(
+                f"Restored the best weights, from step {state.best_step:,} ({name} {state.best_metrics[name]:.4f})."
+            )
 
     def _set_weights(self, of_model: Weights, of_objective: Weights) -> None:
         set_weights(self.learn.hf_model, of_model)

@@ -7,7 +7,6 @@ __all__ = ['RunFolder']
 
 # %% ../../nbs/runs/folder.ipynb #8c71a7d5
 import json
-import math
 from contextlib import suppress
 from pathlib import Path
 
@@ -124,7 +123,8 @@ class RunFolder(RunCallback):
         learn, state = self.learn, self.learn.state
         how = _ENDINGS.get(str(state.stop_reason), "Finished")
         ending = f"{how} after {state.step:,} steps and {state.tokens:,} tokens."
-        is_worse = (state.best_metric or 0) > state.first_metrics.get("valid_loss", math.inf)
+        best, first = state.best_metrics, state.first_metrics
+        is_worse = best and first and learn.objective.merit(best) < learn.objective.merit(first)
         if state.finished and is_worse and not self.resolved["prune"]:
             ending += " No validation was as good as the one before training; try a lower lr."
         if state.finished or state.stop_reason == "paused":

@@ -38,7 +38,7 @@ def in_seconds(duration: float | str | timedelta) -> float:
 class RunSettings:
     "How long a run is, how it steps, and what it keeps."
 
-    epochs: int | None = option(None, "passes over the data (if no length is given: 1, or 3 for a classifier)")
+    epochs: int | None = option(None, "passes over the data (if no length is given: 1, or 3 to classify or tag)")
     steps: int | None = option(None, "optimizer steps, cycling through the data")
     time_limit: Any = option(
         None, "such as 90m or 2h: the run's length, or beside steps or epochs a pause", str | float

@@ -24,7 +24,7 @@ from ..train.order import Order
 
 # %% ../../nbs/runs/stopping.ipynb #7cb14a17
 class ValidateEvery(RunCallback):
-    "Validates every `steps` steps (or each epoch) and at the end; stops after `patience` without a lower loss."
+    "Validates every `steps` steps (or each epoch) and at the end; stops after `patience` without a better one."
 
     order = Order.VALIDATION
 
@@ -72,7 +72,8 @@ class ValidateEvery(RunCallback):
         self._measure()
         state = self.learn.state
         state.validated_step, state.stale_evaluations = state.step, state.stale_evaluations + 1
-        if state.metrics["valid_loss"] < (math.inf if state.best_metric is None else state.best_metric):
+        merit, is_finite = self.learn.objective.merit, math.isfinite(state.metrics["valid_loss"])
+        if is_finite and (not state.best_metrics or merit(state.metrics) > merit(state.best_metrics)):
             state.best_metrics, state.best_step, state.stale_evaluations = state.metrics, state.step, 0
         if self.patience and state.stale_evaluations >= self.patience:
             state.stop_reason = state.stop_reason or "patience"

@@ -19,6 +19,7 @@ from ..learner.helpers import ValidationBar
 from .saved import load_pretrained
 from .scores import pseudo_perplexity
 from ..text.reading.labels import Labels
+from ..text.reading.tags import Tags
 from ..text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/tasks/evaluate.ipynb #303817e8
@@ -47,7 +48,8 @@ def compare_models(models: Sequence[PathLike], source: Any, **options: Any) -> p
         raise FasthugsError("models is not a list of models; give one with names or folders.")
     check_paths(source := _readable_again(source))
     vocabs = [Vocab(model, pop_hub(dict(options))) for model in models]
-    if not Labels.in_config(vocabs[0].hub.config(models[0])):
+    config = vocabs[0].hub.config(models[0])
+    if not (Labels.in_config(config) or Tags.in_config(config)):
         if others := [vocab.name for vocab in vocabs if vocab.fingerprint != vocabs[0].fingerprint]:
             warn(f"The tokenizers of {models[0]} and {others[0]} differ, so their figures per token do not compare.")
         limits = [options.get("max_tokens"), *(vocab.max_length for vocab in vocabs)]

@@ -11,23 +11,29 @@ from typing import Any
 from ..data.factories import MLMDataLoaders
 from ..data.labelled import ClassifierDataLoaders
 from ..data.recipes import NO_SOURCE, pop_hub
+from ..data.tagged import TaggerDataLoaders
 from ..devices.choice import choose_device
 from ..folders import PathLike
 from ..objectives.classification import classifier_learner
 from ..objectives.masked import mlm_learner
+from ..objectives.tagging import tagger_learner
 from ..text.reading.labels import Labels
+from ..text.reading.tags import Tags
 from ..text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/tasks/saved.ipynb #602801ca
 def load_pretrained(model: PathLike, device: Any = "auto", **options: Any) -> Any:
-    "The learner of a masked language model, a classifier or an ensemble of either; `options` are the factories'."
+    "The learner of a masked language model, a classifier, a tagger or an ensemble; `options` are the factories'."
     vocab, device = Vocab(model, pop_hub(options)), choose_device(device)
-    if not (labels := Labels.in_config(vocab.hub.config(model))):
+    config = vocab.hub.config(model)
+    if not (outputs := Labels.in_config(config) or Tags.in_config(config)):
         return mlm_learner(MLMDataLoaders.from_source(NO_SOURCE, vocab, device=device, **options))
     if vocab.max_length:  # the export's tokenizer knows where training cut the texts
         options.setdefault("max_seq_len", min(vocab.tok.model_max_length, vocab.max_length))
-    if labels.kind == "multi":
+    if isinstance(outputs, Tags):
+        return tagger_learner(TaggerDataLoaders.from_source(NO_SOURCE, vocab, ".", device, outputs.names, **options))
+    if outputs.kind == "multi":
         options.setdefault("label_kind", "multi")
     return classifier_learner(
-        ClassifierDataLoaders.from_source(NO_SOURCE, vocab, device=device, labels=labels, **options)
+        ClassifierDataLoaders.from_source(NO_SOURCE, vocab, device=device, labels=outputs, **options)
     )

@@ -6,6 +6,7 @@
 __all__ = ['Output', 'Objective']
 
 # %% ../../nbs/train/objective.ipynb #fcea9407
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -38,6 +39,7 @@ class Objective(nn.Module):
 
     head = Head(AutoModelForMaskedLM)  # which stock class to load
     command: str | None = None  # the one that repeats a run from its `config.yml`
+    monitor = "valid_loss"  # the figure by which a run picks its best weights, and loses patience
     counts_hits = True  # False where no prediction is plainly right, as with a number
 
     def __init__(self) -> None:
@@ -70,6 +72,11 @@ class Objective(nn.Module):
     def hits(self, pred: Tensor, answers: Tensor) -> Tensor:
         "How many targets are predicted rightly."
         return (pred.argmax(-1) == answers).sum()
+
+    def merit(self, figures: Mapping[str, float]) -> tuple[float, float]:
+        "Larger for a better validation. `monitor` is to rise unless it is a loss, and the loss settles a draw."
+        watched = figures.get(self.monitor, 0)  # the user's own metrics may lack it
+        return -watched if "loss" in self.monitor else watched, -figures.get("valid_loss", math.inf)
 
     def defaults(self, model: WrappedModel, dls: DataLoaders) -> dict[str, object]:
         "Settings of `fit_run` for those that the user leaves open. `epochs` counts only if no length is given."

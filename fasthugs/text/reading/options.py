@@ -96,6 +96,8 @@ class TagOptions:
     tag_names: Sequence[str] | None = option(None, "the names of tags that are given as numbers, in order", list[str])
 
     def __post_init__(self) -> None:
+        if isinstance(self.label_col, list | tuple) and len(self.label_col) == 1:  # as a classifier's may be given
+            object.__setattr__(self, "label_col", self.label_col[0])
         for keyword in ("label_col", "sentence_col"):
             if not isinstance(getattr(self, keyword), Column | None):
                 raise FasthugsError(f"{keyword} is no name or position of a column; give one name, or count from 0.")

@@ -156,6 +156,12 @@ class Tags:
         "The entities of a sentence; with plain tags, each word by itself."
         return entities(tags) if self.mark_entities else [Entity(tag, i, i + 1) for i, tag in enumerate(tags)]
 
+    def spelt(self, sentence: Sentence) -> list[str]:
+        "A sentence's tags as IOB2, if these are."
+        if not (self.mark_entities and all(name[:2] in ("B-", "I-", OUTSIDE) for name in self.names)):
+            return sentence.tags
+        return [f"{letter}-{kind}" if kind else OUTSIDE for letter, kind in _written_in("BBII", sentence.tags)]
+
     def encode(self, sentences: Sequence[Sentence]) -> list[int]:
         "The id of each word's tag, end to end."
         given, unseen = {tag for sentence in sentences for tag in sentence.tags}, "was not seen in training"
