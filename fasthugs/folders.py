@@ -11,7 +11,7 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
@@ -185,6 +185,6 @@ def read_manifest(path: Path, newest: int) -> dict[str, Any]:
     return manifest
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: Mapping[str, object]) -> None:
     "Write `content` so that a person can read it."
     replace_text(path, json.dumps(content, indent=1, ensure_ascii=False) + "\n")

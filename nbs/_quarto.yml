@@ -59,4 +59,4 @@ website:
           - section: shared
             contents:
               [lm.ipynb, main.ipynb, errors.ipynb, options.ipynb, folders.ipynb, hub.ipynb, progress.ipynb, rank.ipynb,
-               portable.ipynb, quiet_imports.ipynb, signals.ipynb, streams.ipynb]
+               portable.ipynb, quiet_imports.ipynb, signals.ipynb, signatures.ipynb, streams.ipynb]

@@ -6,7 +6,10 @@ from functools import reduce
 from pathlib import Path
 
 import pytest
+from helpers import logged, tiny_learner
 from surface import flags, parameters
+
+from fasthugs.lm import Callback
 
 RELEASES = sorted(Path(__file__).with_name("stored").glob("release-*/surface.json"))
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.parent.name)
@@ -76,3 +79,18 @@ def test_every_released_flag_is_as_it_was(release):
     assert {key: current.get(key) for key in recorded} == recorded
     commands = {key.split()[0] for key in recorded}
     assert not [key for key in current.keys() - recorded.keys() if key.split()[0] in commands and current[key][1]]
+
+
+def test_a_callback_written_for_the_release_reads_what_it_read(tok):
+    class Old(Callback):
+        run_valid, seen = False, []
+
+        def after_step(self):
+            learn = self.learn
+            assert learn.fitting and learn.between_steps and learn.team.size == 1 and "plot" in learn.closing_costs
+            assert len(self.xb) == 2 and self.y.shape == (learn.batch_targets,) and learn.model.labels is None
+            assert learn.loss_func(self.pred, *self.yb).item() == pytest.approx(self.loss.item(), rel=1e-5)
+            self.seen.append((learn.batch_tokens, learn.safe_step.grad_norm.item()))
+
+    tiny_learner(tok).pretrain("run", steps=1, cbs=Old)
+    assert Old.seen == [(logged("run")[1]["tokens"], logged("run")[1]["grad_norm"])]

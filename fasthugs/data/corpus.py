@@ -20,12 +20,14 @@ from .randomness import derive, random_bits
 from .transforms import AddSpecialTokens, MLMTokenizer, PairIds
 from ..errors import FasthugsError, warn
 from ..text.reading.files import expand
-from ..text.reading.sources import Paths, paths_in
+from ..text.reading.sources import Paths, Source, paths_in
 from ..text.storage.cache import cached_store
 from ..text.storage.store import TokenStore, is_store
 
 # %% ../../nbs/data/corpus.ipynb #1c4d25a7
-def stores_of(source: Any, tokenizer: MLMTokenizer, options: DataOptions, separately: bool = False) -> list[TokenStore]:
+def stores_of(
+    source: Source, tokenizer: MLMTokenizer, options: DataOptions, separately: bool = False
+) -> list[TokenStore]:
     "The prepared stores in `source`, and cached ones for the rest: for each path if `separately`, else one for all."
     vocab = tokenizer.vocab
     if (paths := paths_in(source)) is None:
@@ -63,7 +65,7 @@ class Split:
         "The split that `options` ask for."
         return cls(stores, held_out, options.valid_pct, options.split_seed, options.dedupe, options.allow_overlap)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "sides"}
 
     def _kept(self, stores: list[TokenStore]) -> tuple[np.ndarray, np.ndarray]:
@@ -167,7 +169,7 @@ class Corpus:
         frame = next(tfm for tfm in self.tfms.fs if isinstance(tfm, AddSpecialTokens))
         return (frame(ids if store.splits is None else PairIds(*ids.tensor_split([int(store.splits[document])]))),)
 
-    def decode(self, item: Sequence[Any], full: bool = True) -> tuple[Any]:
+    def decode(self, item: Sequence[torch.Tensor], full: bool = True) -> tuple[object]:
         "A row of ids back to text."
         return (self.tfms.decode(item[0], full=full),)
 

@@ -10,10 +10,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import pandas as pd
+import torch
 from fastai.data.block import TransformBlock
 from fastai.data.core import DataLoaders
 from fastai.torch_core import default_device
-from fastcore.meta import delegates
 from fasttransform import Pipeline
 
 from .corpus import Corpus, Split, stores_of
@@ -23,10 +24,13 @@ from .recipes import NO_SOURCE, RecipeLoaders, options_of, pop_hub, vocab_and_op
 from .transforms import AddSpecialTokens, MLMTokenizer, MLMTokensLabels
 from ..errors import FasthugsError, suggestion
 from ..folders import PathLike
+from ..hub import Hub
 from ..options import from_keywords, names
+from ..signatures import takes
 from ..text.reading.options import ReadOptions
-from ..text.reading.sources import Paths, Texts
-from ..text.vocabulary.vocab import Vocab
+from ..text.reading.sources import Paths, Source, Texts
+from ..text.storage.store import TokenStore
+from ..text.vocabulary.vocab import TokenizerSource, Vocab
 
 # %% ../../nbs/data/factories.ipynb #763b1229
 def _loader(corpus: Corpus, options: DataOptions, **kwargs: Any) -> ShuffledSortedDL:
@@ -38,13 +42,22 @@ class MLMDataLoaders(RecipeLoaders):
     "Loaders over memory-mapped token stores."
 
     @classmethod
+    @takes(DataOptions, Hub)
     def from_source(
-        cls, source: Any, tok: Any, path: PathLike = ".", device: Any = None, **kwargs: Any
+        cls,
+        source: object,
+        tok: TokenizerSource,
+        path: PathLike = ".",
+        device: str | torch.device | None = None,
+        **kwargs: Any,
     ) -> "MLMDataLoaders":
-        "From anything that `read_documents` takes; with `weights`, from a list of such sources."
+        """From anything that `read_documents` takes; with `weights`, from a list of such sources.
+
+        >>> dls = MLMDataLoaders.from_source(["abstracts.csv", "general.txt"], tok, weights=[3, 1])
+        """
         vocab, options = vocab_and_options(DataOptions, source, tok, kwargs)
         tfms = Pipeline([MLMTokenizer(vocab), AddSpecialTokens(vocab)])
-        documents: Any = []
+        documents: Split | list[TokenStore] = []
         if source is not NO_SOURCE:
             stores = stores_of(source, tfms[0], options, separately=options.weights is not None)
             held_out = [] if options.valid is None else stores_of(options.valid, tfms[0], options)
@@ -54,33 +67,45 @@ class MLMDataLoaders(RecipeLoaders):
         return cls(train, valid, path=path, device=device or default_device()).remember(source, options)
 
     @classmethod
-    @delegates(DataOptions, keep=True)
-    def from_texts(cls, texts: Iterable[Any], tok: Any, **kwargs: Any) -> "MLMDataLoaders":
-        "From any iterable of texts, of pairs of texts, or of token ids."
+    @takes(from_source, DataOptions)
+    def from_texts(cls, texts: Iterable[object], tok: TokenizerSource, **kwargs: Any) -> "MLMDataLoaders":
+        """From any iterable of texts, of pairs of texts, or of token ids.
+
+        >>> dls = MLMDataLoaders.from_texts(texts, "distilbert/distilroberta-base", max_seq_len=256)
+        """
         return cls.from_source(Texts(texts), tok, **kwargs)
 
     @classmethod
-    @delegates(DataOptions, keep=True)
-    def from_df(cls, df: Any, tok: Any, **kwargs: Any) -> "MLMDataLoaders":
-        "From a pandas DataFrame."
+    @takes(from_source, DataOptions)
+    def from_df(cls, df: pd.DataFrame, tok: TokenizerSource, **kwargs: Any) -> "MLMDataLoaders":
+        """From a pandas DataFrame.
+
+        >>> dls = MLMDataLoaders.from_df(df, "distilbert/distilroberta-base", max_seq_len=256)
+        """
         return cls.from_source(df, tok, **kwargs)
 
     @classmethod
-    @delegates(DataOptions, keep=True)
-    def from_files(cls, paths: PathLike | Iterable[PathLike], tok: Any, **kwargs: Any) -> "MLMDataLoaders":
-        "From files, folders, glob patterns and prepared token stores."
+    @takes(from_source, DataOptions)
+    def from_files(cls, paths: PathLike | Iterable[PathLike], tok: TokenizerSource, **kwargs: Any) -> "MLMDataLoaders":
+        """From files, folders, glob patterns and prepared token stores.
+
+        >>> dls = MLMDataLoaders.from_files("abstracts.csv", "distilbert/distilroberta-base", max_seq_len=256)
+        """
         return cls.from_source(Paths.of(paths), tok, **kwargs)
 
     @classmethod
-    @delegates(DataOptions, keep=True)
-    def from_dataset(cls, ds: Any, tok: Any, **kwargs: Any) -> "MLMDataLoaders":
-        "From a Hugging Face dataset; of a `DatasetDict`, the splits 'train' and 'validation'."
+    @takes(from_source, DataOptions)
+    def from_dataset(cls, ds: Source, tok: TokenizerSource, **kwargs: Any) -> "MLMDataLoaders":
+        """From a Hugging Face dataset; of a `DatasetDict`, the splits 'train' and 'validation'.
+
+        >>> dls = MLMDataLoaders.from_dataset(load_dataset("org/name"), "distilbert/distilroberta-base", max_seq_len=256)
+        """
         if isinstance(ds, Mapping) and "train" in ds:
             ds, kwargs = ds["train"], {"valid": ds.get("validation"), **kwargs}
         return cls.from_source(ds, tok, **kwargs)
 
     def test_dl(
-        self, test_items: Any, with_labels: bool = True, rm_type_tfms: Any = None, **kwargs: Any
+        self, test_items: Source, with_labels: bool = True, rm_type_tfms: object = None, **kwargs: Any
     ) -> ShuffledSortedDL:
         "A loader over any source, masked like the validation set. Masking makes the labels, so it always has them."
         return held_out_loader(self, test_items, **kwargs)
@@ -118,15 +143,20 @@ def held_out_loader(dls: DataLoaders, source: Any, **kwargs: Any) -> ShuffledSor
 class MLMBlock(TransformBlock):
     "The three transforms and their loader, for a `DataBlock`. Other keywords are for `MLMTokensLabels` and the Hub."
 
+    @takes(MaskOptions, Hub)
     def __init__(
         self,
-        tok: Any,
+        tok: TokenizerSource,
         max_seq_len: int | None = None,
         max_tokens: int | None = None,
         seed: int = DEFAULT_SEED,
         join: bool = False,
         **kwargs: Any,
     ) -> None:
+        """Use it as a `DataBlock`'s only block.
+
+        >>> DataBlock(MLMBlock(tok, max_seq_len=256), get_x=ColReader("text")).dataloaders(df, bs=16)
+        """
         vocab = Vocab.of(tok, pop_hub(kwargs))
         masking = MLMTokensLabels(vocab, **vars(from_keywords(MaskOptions, kwargs)))
         sizes = {"max_seq_len": max_seq_len, "max_tokens": max_tokens, "seed": seed, "join": join}

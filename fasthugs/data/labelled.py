@@ -15,7 +15,6 @@ import numpy as np
 import pandas as pd
 import torch
 from fastai.torch_core import default_device
-from fastcore.meta import delegates
 from fasttransform import Pipeline
 
 from .corpus import Corpus, Split
@@ -25,14 +24,17 @@ from .recipes import NO_SOURCE, RecipeLoaders, vocab_and_options
 from .transforms import AddSpecialTokens, MLMTokenizer
 from ..errors import FasthugsError, printable, warn
 from ..folders import PathLike
+from ..hub import Hub
 from ..options import from_keywords
 from ..progress import in_notebook
+from ..signatures import takes
 from ..text.reading.documents import Document, Pair
-from ..text.reading.labels import Labels, read_examples
-from ..text.reading.sources import Paths
-from ..text.storage.store import MemoryStore, document_hash, encoded_batches
+from ..text.reading.labels import Example, Labels, read_examples
+from ..text.reading.options import LabelOptions, ReadOptions
+from ..text.reading.sources import Paths, Source
+from ..text.storage.store import MemoryStore, TokenStore, document_hash, encoded_batches
 from ..text.vocabulary.ragged import Ragged
-from ..text.vocabulary.vocab import Vocab, digest
+from ..text.vocabulary.vocab import TokenizerSource, Vocab, digest
 
 # %% ../../nbs/data/labelled.ipynb #4819d5e6
 class LabelledStore(MemoryStore):
@@ -47,7 +49,7 @@ class LabelledStore(MemoryStore):
         self.content_hash = digest([self.content_hash, hashlib.sha256(self.answers.tobytes()).hexdigest()])
 
     @classmethod
-    def of(cls, examples: Sequence[Any], labels: Labels, vocab: Vocab) -> "LabelledStore":
+    def of(cls, examples: Sequence[Example], labels: Labels, vocab: Vocab) -> "LabelledStore":
         "From what `read_examples` gives."
         store = cls([example.document for example in examples], labels.encode(examples), vocab)
         if not len(store):
@@ -57,7 +59,7 @@ class LabelledStore(MemoryStore):
         return store
 
 
-def text_columns(documents: Sequence[Document]) -> dict[str, list[Any]]:
+def text_columns(documents: Sequence[Document]) -> dict[str, list[object]]:
     "`documents` as columns of a table, named as transformers' pipeline names them."
     if documents and isinstance(documents[0], Pair):
         return {"text": [pair[0] for pair in documents], "text_pair": [pair[1] for pair in documents]}
@@ -69,15 +71,15 @@ class LabelledDL(ShuffledSortedDL):
 
     cuts_short = True
 
-    def __init__(self, dataset: Any, labels: Labels, **kwargs: Any) -> None:
+    def __init__(self, dataset: Corpus, labels: Labels, **kwargs: Any) -> None:
         super().__init__(dataset, **kwargs)
         self.labels = labels
 
-    def new(self, dataset: Any = None, **kwargs: Any) -> Any:
+    def new(self, dataset: Corpus | None = None, **kwargs: Any) -> "LabelledDL":
         "A loader like this one."
         return super().new(dataset, labels=self.labels, **kwargs)
 
-    def answers(self, rows: Any = slice(None)) -> np.ndarray:
+    def answers(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         "The answers of `rows`, by default all."
         [(store, documents)] = self.plan.parts
         return store.answers[documents[rows]]
@@ -109,12 +111,17 @@ class LabelledDL(ShuffledSortedDL):
         "A row without an answer. It has a token, since a mean over none would be NaN."
         return torch.full((1, 1), self.vocab.mask_id), torch.from_numpy(self.answers(slice(0)))
 
-    def show_batch(self, b: Any = None, max_n: int = 6, show: bool = True, **kwargs: Any) -> Any:  # type: ignore[override]
+    def show_batch(  # type: ignore[override]
+        self, b: Tensors | None = None, max_n: int = 6, show: bool = True, **kwargs: object
+    ) -> pd.DataFrame | None:
         "Show rows as the model gets them, with their labels."
         x, y = (part[:max_n].cpu() for part in b or self.one_batch())
         texts = [self.vocab.tok.decode(row[row != self.vocab.pad_id]) for row in x]
         frame = pd.DataFrame({"text": texts, "label": self.labels.decode(y.numpy())})
-        return show_table(frame) if show else frame
+        if not show:
+            return frame
+        show_table(frame)
+        return None
 
 
 def show_table(frame: pd.DataFrame) -> None:
@@ -134,20 +141,24 @@ class ClassifierDataLoaders(RecipeLoaders):
     options = ClassifierOptions()
 
     @classmethod
+    @takes(ClassifierOptions, Hub)
     def from_source(
         cls,
-        source: Any,
-        tok: Any,
+        source: object,  # a `Source`, or `NO_SOURCE`
+        tok: TokenizerSource,
         path: PathLike = ".",
-        device: Any = None,
+        device: str | torch.device | None = None,
         labels: Labels | None = None,  # by default those that `source` has
         **kwargs: Any,
     ) -> "ClassifierDataLoaders":
-        "From files, a DataFrame, a Hugging Face dataset, or any iterable of mappings."
+        """From files, a DataFrame, a Hugging Face dataset, or any iterable of mappings.
+
+        >>> dls = ClassifierDataLoaders.from_source(dataset["train"], "runs/med/model", valid=dataset["test"])
+        """
         vocab, options = vocab_and_options(ClassifierOptions, source, tok, kwargs)
         examples = [] if source is NO_SOURCE else read_examples(source, options)
         labels = labels or Labels.of(examples, options)
-        documents: Any = []
+        documents: Split | list[TokenStore] = []
         if examples:
             valid = [] if options.valid is None else [read_examples(options.valid, options)]
             train, *held_out = (LabelledStore.of(part, labels, vocab) for part in (examples, *valid))
@@ -158,15 +169,23 @@ class ClassifierDataLoaders(RecipeLoaders):
         return cls(train_dl, valid_dl, path=path, device=device or default_device()).remember(source, options)
 
     @classmethod
-    @delegates(ClassifierOptions, keep=True)
-    def from_files(cls, paths: PathLike | Iterable[PathLike], tok: Any, **kwargs: Any) -> "ClassifierDataLoaders":
-        "From tables and JSON files, folders and glob patterns."
+    @takes(from_source, ClassifierOptions)
+    def from_files(
+        cls, paths: PathLike | Iterable[PathLike], tok: TokenizerSource, **kwargs: Any
+    ) -> "ClassifierDataLoaders":
+        """From tables and JSON files, folders and glob patterns.
+
+        >>> dls = ClassifierDataLoaders.from_files("labelled.csv", "runs/med/model", label_col="label")
+        """
         return cls.from_source(Paths.of(paths), tok, **kwargs)
 
     @classmethod
-    @delegates(ClassifierOptions, keep=True)
-    def from_df(cls, df: Any, tok: Any, **kwargs: Any) -> "ClassifierDataLoaders":
-        "From a pandas DataFrame."
+    @takes(from_source, ClassifierOptions)
+    def from_df(cls, df: pd.DataFrame, tok: TokenizerSource, **kwargs: Any) -> "ClassifierDataLoaders":
+        """From a pandas DataFrame.
+
+        >>> dls = ClassifierDataLoaders.from_df(df, "runs/med/model", label_col="label", valid_pct=0.2)
+        """
         return cls.from_source(df, tok, **kwargs)
 
     def options_with(self, changes: dict[str, Any]) -> ClassifierOptions:
@@ -181,7 +200,11 @@ class ClassifierDataLoaders(RecipeLoaders):
             raise FasthugsError(f"These are {given}, and the classifier is trained on {trained}; give {trained}.")
         return self.valid.new(Corpus([store], self.valid_ds.tfms, 1))  # type: ignore[list-item]
 
-    def test_dl(self, test_items: Any, **kwargs: Any) -> LabelledDL:
-        "A loader over another labelled source; keywords such as `label_col` say how to read it."
+    @takes(ReadOptions, LabelOptions)
+    def test_dl(self, test_items: Source, **kwargs: Any) -> LabelledDL:
+        """A loader over another labelled source; keywords such as `label_col` say how to read it.
+
+        >>> learn.validate(dl=dls.test_dl("held-out.csv"))
+        """
         examples = read_examples(test_items, self.options_with(kwargs))
         return self.loader_for(LabelledStore.of(examples, self.train.labels, self.train.vocab))

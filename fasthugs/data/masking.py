@@ -9,7 +9,6 @@ __all__ = ['IGNORE', 'STRATEGIES', 'Draw', 'token_targets', 'word_targets', 'spa
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -106,7 +105,7 @@ STRATEGIES: dict[str, Callable[[Draw], np.ndarray]] = {
 }
 
 # %% ../../nbs/data/masking.ipynb #c3451c53
-def scored_targets(draw: Draw, strategy: Callable[[Draw], Any]) -> np.ndarray:
+def scored_targets(draw: Draw, strategy: Callable[[Draw], object]) -> np.ndarray:
     "The `budget` maskable positions that `strategy` scores highest."
     scores = np.asarray(strategy(draw), np.float64)
     if scores.shape != draw.ids.shape:

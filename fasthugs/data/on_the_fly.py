@@ -7,12 +7,11 @@ __all__ = ['Stages', 'tokenize_items']
 
 # %% ../../nbs/data/on_the_fly.ipynb #22bd25ce
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from fastai.data.core import TfmdLists
-from fasttransform import Pipeline
+from fastai.data.core import Datasets, TfmdLists
+from fasttransform import Pipeline, Transform
 
 from .transforms import AddSpecialTokens, MLMTokenizer, PairIds, as_ragged
 from ..errors import FasthugsError
@@ -25,14 +24,14 @@ from ..text.vocabulary.ragged import NO_PAIR, Ragged
 class Stages:
     "A dataset's transforms, parted at the two that the loader calls itself."
 
-    to_text: list[Any]
+    to_text: list[Transform]
     tokenizer: MLMTokenizer
-    on_ids: list[Any]
+    on_ids: list[Transform]
     framer: AddSpecialTokens
-    on_rows: list[Any]
+    on_rows: list[Transform]
 
     @classmethod
-    def of(cls, dataset: Any) -> "Stages":
+    def of(cls, dataset: Datasets) -> "Stages":
         "The stages of a `Datasets`, `TfmdLists` or `Corpus`."
         lists = getattr(dataset, "tls", [dataset])
         tfms = list(getattr(getattr(lists[0], "tfms", None), "fs", []))
@@ -55,7 +54,7 @@ def _each(rows: Ragged, tfms: Pipeline) -> Ragged:
     )
 
 
-def tokenize_items(dataset: Any) -> tuple[MemoryStore, np.ndarray]:
+def tokenize_items(dataset: Datasets) -> tuple[MemoryStore, np.ndarray]:
     "The unframed ids of a `Datasets` or `TfmdLists`, and the numbers of its documents that have any."
     stages, reading, split_idx = Stages.of(dataset), ReadingLog(), dataset.split_idx
     texts = TfmdLists(dataset.items, Pipeline(stages.to_text, split_idx))

@@ -6,6 +6,7 @@
 __all__ = ['PairIds', 'MLMTokenizer', 'as_ragged', 'AddSpecialTokens', 'KeyedIds', 'too_long_error', 'MLMTokensLabels']
 
 # %% ../../nbs/data/transforms.ipynb #fcae9350
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from .randomness import content_keys
 from ..errors import FasthugsError
 from ..text.reading.documents import Pair, as_document
 from ..text.vocabulary.ragged import NO_PAIR, Ragged
-from ..text.vocabulary.vocab import Vocab
+from ..text.vocabulary.vocab import TokenizerSource, Vocab
 from ..text.vocabulary.words import WordFinder
 
 # %% ../../nbs/data/transforms.ipynb #afd04cbe
@@ -36,7 +37,7 @@ class PairIds(NamedTuple):
 class MLMTokenizer(Transform):
     "Text to ids, without special tokens. A list of documents is tokenized in one call, into a `Ragged`."
 
-    def __init__(self, tok: Any) -> None:
+    def __init__(self, tok: TokenizerSource) -> None:
         self.vocab = Vocab.of(tok)
 
     def __call__(self, item: Any, **kwargs: Any) -> Any:
@@ -62,7 +63,7 @@ class MLMTokenizer(Transform):
         return TitledStr(self.vocab.tok.decode(ids))
 
 # %% ../../nbs/data/transforms.ipynb #19507f24
-def as_ragged(rows: list[Any]) -> Ragged:
+def as_ragged(rows: list[Tensor | PairIds]) -> Ragged:
     "Single results of `MLMTokenizer` as a batch."
     splits = [len(row.first) if isinstance(row, PairIds) else NO_PAIR for row in rows]
     return Ragged.of(
@@ -73,7 +74,7 @@ def as_ragged(rows: list[Any]) -> Ragged:
 class AddSpecialTokens(Transform):
     "Frames one row of ids, or a `Ragged` of them, as the tokenizer itself would."
 
-    def __init__(self, tok: Any) -> None:
+    def __init__(self, tok: TokenizerSource) -> None:
         self.vocab = Vocab.of(tok)
 
     def encodes(self, ids: Any) -> Any:
@@ -108,11 +109,14 @@ class MLMTokensLabels(ItemTransform):
 
     def __init__(
         self,
-        tok: Any,
+        tok: TokenizerSource,
         mlm_probability: float = MaskOptions.mlm_probability,  # the share of tokens that become targets
         mask_token_prob: float = MaskOptions.mask_token_prob,  # the share of targets replaced by the mask token
         random_token_prob: float = MaskOptions.random_token_prob,  # the share replaced by a random token
-        strategy: Any = MaskOptions.strategy,  # 'token', 'word', 'span', or a function from a `Draw` to scores
+        strategy: str
+        | Callable[
+            [Draw], object
+        ] = MaskOptions.strategy,  # 'token', 'word', 'span', or a function from a `Draw` to scores
     ) -> None:
         self.options = MaskOptions(mlm_probability, mask_token_prob, random_token_prob, strategy)
         self.vocab = Vocab.of(tok)
@@ -121,14 +125,14 @@ class MLMTokensLabels(ItemTransform):
     def _word_finder(self) -> WordFinder:
         return WordFinder(self.vocab)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_word_finder"}
 
     def __call__(self, batch: Any, split_idx: int | None = None, **kwargs: Any) -> Any:
         # `encodes` is not told the split, so bare ids get their keys here.
         return super().__call__(self._keyed(batch, fixed=split_idx == 1), split_idx=split_idx, **kwargs)
 
-    def _keyed(self, batch: Any, fixed: bool = False) -> KeyedIds:
+    def _keyed(self, batch: object, fixed: bool = False) -> KeyedIds:
         if isinstance(batch, KeyedIds):
             return batch
         ids = batch[0] if isinstance(batch, tuple | list) and len(batch) == 1 else batch

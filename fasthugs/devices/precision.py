@@ -51,7 +51,7 @@ class MixedPrecision(RunCallback):
             if not probe.stepped:
                 raise CancelStepException
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return self.scaler.state_dict() if self.scaler else {}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -62,7 +62,7 @@ class MixedPrecision(RunCallback):
 class _StepProbe:
     "Stands in for the optimizer, so that the scaler unscales and checks the gradients while clipping can still follow."
 
-    def __init__(self, param_groups: list[dict[str, Any]]) -> None:
+    def __init__(self, param_groups: list[dict[str, object]]) -> None:
         self.param_groups, self.stepped = param_groups, False
 
     def step(self) -> None:

@@ -8,7 +8,6 @@ __all__ = ['Inputs', 'bert', 'roberta', 'bert_classifier', 'roberta_classifier',
 # %% ../../nbs/model/encoders.ipynb #f7243e78
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -41,11 +40,11 @@ class Inputs:
         return self.real[:, None, None] if self.targets.padded else None
 
 # %% ../../nbs/model/encoders.ipynb #55b476dd
-def _added(block: Any, x: Tensor, residual: Tensor) -> Tensor:
+def _added(block: StockModel, x: Tensor, residual: Tensor) -> Tensor:
     return block.LayerNorm(dropout(linear(x, block.dense), rate(block.dropout)) + residual)
 
 
-def _bert_layer(layer: Any, hidden: Tensor, allowed: Tensor | None, targets: Targets | None) -> Tensor:
+def _bert_layer(layer: StockModel, hidden: Tensor, allowed: Tensor | None, targets: Targets | None) -> Tensor:
     attention = layer.attention.self
     heads = (-1, attention.num_attention_heads, attention.attention_head_size)
     if targets is None:
@@ -117,7 +116,7 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _modernbert_layer(
-    layer: Any, hidden: Tensor, allowed: Tensor | None, cos: Tensor, sin: Tensor, targets: Targets | None
+    layer: StockModel, hidden: Tensor, allowed: Tensor | None, cos: Tensor, sin: Tensor, targets: Targets | None
 ) -> Tensor:
     attention, mlp = layer.attn, layer.mlp
     projected = linear(layer.attn_norm(hidden), attention.Wqkv)

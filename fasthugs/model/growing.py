@@ -46,7 +46,7 @@ def _token_axes(hf_model: StockModel) -> list[tuple[Tensor, int]]:
 
 
 @torch.no_grad()
-def grow_for_new_words(hf_model: Any, vocab: Vocab, known: int | None = None) -> None:
+def grow_for_new_words(hf_model: StockModel, vocab: Vocab, known: int | None = None) -> None:
     "Start a row for each added word beyond the `known` tokens that the model was trained with."
     config = hf_model.config.get_text_config()
     size, added = config.vocab_size, max(vocab.size - config.vocab_size, 0)

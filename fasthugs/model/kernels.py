@@ -118,7 +118,7 @@ def _scaled_without(x: Tensor, scale: float, positions: Tensor) -> Tensor:
     return result
 
 
-def rate(layer: Any) -> float:
+def rate(layer: nn.Module) -> float:
     "The probability with which a dropout layer drops right now."
     return getattr(layer, "p", 0.0) if layer.training else 0.0
 

@@ -12,16 +12,17 @@ import math
 import re
 from itertools import chain
 from pathlib import Path
-from typing import Any
+
+import pandas as pd
 
 from ..errors import FasthugsError
 from ..folders import PathLike, replacing_file, writing_to
 
 # %% ../../nbs/text/writing.ipynb #cd9ad223
-def _as_cell(value: Any) -> Any:
+def _as_cell(value: object) -> object:
     value = "; ".join(map(str, value)) if isinstance(value, list) else value
     is_formula = isinstance(value, str) and re.match(r"[\t\r]|\s*[=+\-@]", value)
-    return f"'{value}" if is_formula and not re.fullmatch(r"-\d+(\.\d+)?", value) else value
+    return f"'{value}" if is_formula and not re.fullmatch(r"-\d+(\.\d+)?", str(value)) else value
 
 
 def check_table_path(path: PathLike) -> Path:
@@ -31,7 +32,7 @@ def check_table_path(path: PathLike) -> Path:
     return Path(path).expanduser()
 
 
-def write_table(frame: Any, path: PathLike) -> None:
+def write_table(frame: pd.DataFrame, path: PathLike) -> None:
     "Write the DataFrame `frame` as CSV or JSON lines, by the extension of `path`."
     path, values = check_table_path(path), frame.itertuples(index=False, name=None)
     rows = ([None if isinstance(cell, float) and not math.isfinite(cell) else cell for cell in row] for row in values)

@@ -31,7 +31,7 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 class Muon(AdamW):
     "Muon with Nesterov momentum `mom` for the matrices of the inner parameter groups; AdamW for everything else."
 
-    def __init__(self, params: Iterable[Any], lr: Any = 1e-3, **kwargs: Any) -> None:
+    def __init__(self, params: Iterable[Any], lr: float | slice = 1e-3, **kwargs: float) -> None:
         super().__init__(params, lr, **kwargs)
         self.inner_groups = range(2, len(self.opt.param_groups) - 2, 2)  # by position, since loading replaces them
         if not self.inner_groups:

@@ -6,7 +6,7 @@
 __all__ = ['AdamW']
 
 # %% ../../nbs/train/optimizer.ipynb #523f3e08
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ class AdamW(OptimWrapper):
     def __init__(
         self,
         params: Iterable[Any],
-        lr: Any = 1e-4,
+        lr: float | slice = 1e-4,
         mom: float = 0.9,
         sqr_mom: float = 0.98,
         eps: float = 1e-6,
@@ -44,14 +44,14 @@ class AdamW(OptimWrapper):
         return [decayed["params"] + others["params"] for decayed, others in zip(groups[::2], groups[1::2])]
 
     @property
-    def hypers(self) -> list[dict[str, Any]]:
+    def hypers(self) -> list[dict[str, float]]:
         groups = self.opt.param_groups[::2]
         return [
             {"lr": g["lr"], "wd": g["weight_decay"], "mom": g["betas"][0], "sqr_mom": g["betas"][1], "eps": g["eps"]}
             for g in groups
         ]
 
-    def _set_hyper(self, k: str, v: Any) -> None:
+    def _set_hyper(self, k: str, v: Sequence[float]) -> None:
         for index, group in enumerate(self.opt.param_groups):
             if k != "wd" or index % 2 == 0:
                 set_item_pg(group, self.bwd_map[k], float(v[index // 2]))

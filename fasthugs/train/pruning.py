@@ -41,7 +41,7 @@ class MagnitudePruning(RunCallback):
             raise FasthugsError(f"Pruning starts at {start} and ends at {end}; let it start before its end.")
         self.sparsity, self.start, self.end = sparsity, start, end
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return {"prune": self.sparsity, "pruning schedule": [self.start, self.end]}
 
     def before_fit(self) -> None:
@@ -74,7 +74,7 @@ class MagnitudePruning(RunCallback):
         for matrix, mask in zip(self.matrices, self.masks):
             matrix.mul_(mask)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {"reached": self.reached, "masks": self.masks}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:

@@ -33,7 +33,7 @@ class TokenAccumulation(RunCallback):
         check_counts(batches=batches, tokens=tokens)
         self.batches, self.tokens = batches, tokens
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return {"accumulate_tokens": self.tokens}
 
     def before_fit(self) -> None:
@@ -75,7 +75,7 @@ class TokenAccumulation(RunCallback):
             for gradient in gradients(learn.model):
                 gradient.mul_(factor)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {"batches": self.batches, "ranks": self.learn.ranks.size}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -101,7 +101,7 @@ class SafeStep(RunCallback):
         check_counts(give_up_after=give_up_after)
         self.clip, self.give_up_after = clip or None, give_up_after
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return {"clip": self.clip}
 
     def before_fit(self) -> None:
@@ -149,7 +149,7 @@ class SafeStep(RunCallback):
                 "or gradient was not finite; check the data, lower lr, or use bf16 or fp32 instead of fp16."
             )
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {"learnt": bool(self.learnt)}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:

@@ -32,7 +32,7 @@ class ColumnError(FasthugsError):
     "The text column is missing, or it is not plain which one it is."
 
 
-def plain_name(name: Any) -> str:
+def plain_name(name: object) -> str:
     "A column name without regard to case, spaces, hyphens and underscores."
     return re.sub(r"[\s_\-]+", "", str(name)).casefold()
 
@@ -52,7 +52,7 @@ def _position(column: Column, width: int) -> int | None:
     return int(column) if re.fullmatch(r"[0-9]{1,9}", str(column)) and int(column) < width else None
 
 
-def _matches(names: Sequence[Any], column: Column) -> list[int]:
+def _matches(names: Sequence[object], column: Column) -> list[int]:
     if isinstance(column, OneOf):
         return next(filter(None, (_matches(names, name) for name in column.names)), [])
     exact = [i for i, name in enumerate(names) if name == column]
@@ -66,7 +66,7 @@ def _is_usual(name: object) -> bool:
     return any(plain_name(name) in group for group in _USUAL_NAMES)
 
 
-def has_text_name(names: Sequence[Any], reading: ReadingLog) -> bool:
+def has_text_name(names: Sequence[object], reading: ReadingLog) -> bool:
     "Whether `names` could be the header that is looked for."
 
     def named(columns: Sequence[Column]) -> list[Column]:  # a position is no evidence: any row may have that number
@@ -79,7 +79,7 @@ def has_text_name(names: Sequence[Any], reading: ReadingLog) -> bool:
     return any(map(_is_usual, names))
 
 
-def wordiness(cell: Any) -> float:
+def wordiness(cell: object) -> float:
     "About how many words a cell has, also in scripts without spaces."
     if not isinstance(cell, str):
         return 0
@@ -226,13 +226,13 @@ def choose_fields(names: Sequence[object], sample: Sample, source: str, reading:
 
 # %% ../../../nbs/text/reading/columns.ipynb #6d73961e
 def choose_columns(
-    names: Sequence[Any], sample: Sequence[Sequence[Any]], source: str, reading: ReadingLog
+    names: Sequence[object], sample: Sequence[Sequence[object]], source: str, reading: ReadingLog
 ) -> list[int]:
     "The positions of the text column, or the pair of them, and then of any labels, given the first rows as `sample`."
     return [field.position for field in choose_fields(names, sample, source, reading)]
 
 
-def record_value(cells: Sequence[Any], reading: ReadingLog) -> Any:
+def record_value(cells: Sequence[Any], reading: ReadingLog) -> object:
     "The value of a record whose chosen columns hold `cells`."
     texts = len(cells) - len(reading.label_cols)
     value = cells[0] if texts == 1 else Pair(*cells[:texts])

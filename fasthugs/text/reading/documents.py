@@ -33,8 +33,8 @@ Document = str | Pair | list[int]
 class Labelled(NamedTuple):
     "A record's text, with the cells of its label columns."
 
-    value: Any
-    cells: Sequence[Any]
+    value: object
+    cells: Sequence[object]
 
 
 def too_long(place: str) -> FasthugsError:
@@ -63,7 +63,7 @@ def has_tag_per_word(words: object, tags: object) -> bool:
     return isinstance(words, list | np.ndarray) and isinstance(tags, list | np.ndarray) and len(words) == len(tags)
 
 # %% ../../../nbs/text/reading/documents.ipynb #80304265
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     "A cell as text. Missing values are empty; the words null and nan are words."
     if isinstance(value, str):
         return value
@@ -126,7 +126,7 @@ class ReadingLog:
     first_broken: str = ""
     keeps_empty: bool = False  # so that predictions line up with the records
     label_cols: Sequence[Column] = ()
-    label_cells: Sequence[Any] = ()  # those of the document that was given last
+    label_cells: Sequence[object] = ()  # those of the document that was given last
     place: str = ""  # and where it stands
     keeps_lists: bool = False  # a list of texts at the end of a path is one value, such as a sentence's words
 
@@ -143,7 +143,7 @@ class ReadingLog:
         self.broken += 1
         self.first_broken = self.first_broken or f"{place}: {fault}"
 
-    def documents(self, values: Iterable[tuple[int, Any]], place: str) -> Iterator[Document]:
+    def documents(self, values: Iterable[tuple[int, object]], place: str) -> Iterator[Document]:
         "The documents among numbered `values`; `place` and a number locate one, as in 'a.csv, line 7'."
         rules = self.options.cleaners
         for number, value in values:

@@ -27,7 +27,7 @@ _FLAGS = dict.fromkeys(("1", "true", "yes", "y", "x"), True) | dict.fromkeys(("0
 _PLACEHOLDER = re.compile(r"<?NA>?|N\.A\.|NaT|\\N|(?i:n/a|nan|null|\(null\)|\(blank\))")
 
 
-def _name(cell: Any) -> str:
+def _name(cell: object) -> str:
     text = " ".join(unicodedata.normalize("NFC", as_text(cell)).split())
     if not is_unicode(text):
         raise TypeError("its label has bytes that are not text in this encoding")
@@ -47,7 +47,7 @@ def _number(name: str) -> float:
     return float(name) if is_plain else math.nan
 
 
-def _label(cells: Sequence[Any], options: LabelOptions) -> str | list[str]:
+def _label(cells: Sequence[object], options: LabelOptions) -> str | list[str]:
     "One label, or a list of any number; a `TypeError` says why there is neither."
     if len(cells) > 1:
         flags = {str(column): _name(cell).lower() for column, cell in zip(options.label_cols, cells)}
@@ -80,7 +80,7 @@ def _placeholder_in(example: Example) -> str | None:
     return next(filter(_PLACEHOLDER.fullmatch, _names_in(example)), None)
 
 
-def read_examples(source: Any, options: Any) -> list[Example]:
+def read_examples(source: object, options: Any) -> list[Example]:
     "The labelled documents of `source`, under `options` that are both `ReadOptions` and `LabelOptions`."
     reading, examples = ReadingLog(options, label_cols=options.label_cols), []
     for document in read_source(source, reading):
@@ -242,7 +242,7 @@ class Labels:
                 row[[index[name] for name in names]] = 1
         return answers[:, 0].astype(np.int64) if self.kind == "class" else answers
 
-    def decode(self, answers: np.ndarray) -> list[Any]:
+    def decode(self, answers: np.ndarray) -> list[object]:
         "A name, a list of names or a number for each row of `answers`."
         if self.kind == "class":
             return [self.names[answer] for answer in answers]

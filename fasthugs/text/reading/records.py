@@ -135,7 +135,7 @@ def _column_documents(
     return reading.documents(field_values(rows, fields, f"{source}, row", reading), f"{source}, row")
 
 
-def read_arrow_batches(batches: Iterable[Any], source: str, reading: ReadingLog) -> Iterator[Document]:
+def read_arrow_batches(batches: Iterable[pa.RecordBatch], source: str, reading: ReadingLog) -> Iterator[Document]:
     "Documents from pyarrow record batches."
     batches = (batch.slice(start, _BATCH_ROWS) for batch in batches for start in range(0, len(batch), _BATCH_ROWS))
     if (first := next(batches, None)) is not None:
@@ -170,7 +170,7 @@ def read_frame(frame: Any, reading: ReadingLog) -> Iterator[Document]:
     return _column_documents([[frame.iloc[:, field.position] for field in fields]], fields, "the DataFrame", reading)
 
 
-def _with_class_names(cells: list[Any], feature: Any) -> list[Any]:
+def _with_class_names(cells: list[object], feature: Any) -> list[Any]:
     "A `ClassLabel` column holds numbers, and -1 where the label is withheld."
     classes = getattr(feature, "names", None)
     return [None if cell in (None, -1) else classes[cell] for cell in cells] if classes else cells

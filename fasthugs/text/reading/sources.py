@@ -18,6 +18,7 @@ import pyarrow as pa
 from ...errors import FasthugsError
 from ...folders import PathLike
 from ...options import from_keywords
+from ...signatures import takes
 from .documents import Document, ReadingLog
 from .files import file_format, find_files, read_file
 from .options import Column, ReadOptions
@@ -28,7 +29,7 @@ from .records import read_arrow_batches, read_dataset, read_frame, read_records
 class Texts:
     "Documents, even where they look like paths."
 
-    items: Iterable[Any]
+    items: Iterable[object]
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,12 @@ class Paths:
         "One path or several."
         return cls([paths] if isinstance(paths, str | os.PathLike) else list(paths))
 
+# %% ../../../nbs/text/reading/sources.ipynb #11b689e1
+# Files, folders and patterns; a DataFrame, a dataset or a table; or any iterable of texts, pairs, ids or mappings.
+Source = PathLike | Iterable[object] | Texts | Paths
 
-def _looks_like_path(item: Any) -> bool:
+# %% ../../../nbs/text/reading/sources.ipynb #b7f7f180
+def _looks_like_path(item: object) -> bool:
     if not isinstance(item, str):
         return isinstance(item, os.PathLike)
     if len(item) > 4096 or "\n" in item or "\0" in item or not item.strip(". "):
@@ -52,7 +57,7 @@ def _looks_like_path(item: Any) -> bool:
     return named_like_data or os.path.exists(item) or (os.sep in item and bool(glob.glob(item)))
 
 
-def paths_in(source: Any) -> Sequence[PathLike] | None:
+def paths_in(source: object) -> Sequence[PathLike] | None:
     "The paths that `source` consists of, or None if it is not on the disk."
     if isinstance(source, Paths):
         return source.items
@@ -61,12 +66,12 @@ def paths_in(source: Any) -> Sequence[PathLike] | None:
     return source if isinstance(source, Sequence) and len(source) and all(map(_looks_like_path, source)) else None
 
 
-def _is_a(source: Any, module: str, name: str) -> bool:
+def _is_a(source: object, module: str, name: str) -> bool:
     "`isinstance` without the import: if the module is not loaded, nothing is an instance."
     return isinstance(source, getattr(sys.modules.get(module), name, ()))
 
 
-def read_source(source: Any, reading: ReadingLog) -> Iterator[Document]:
+def read_source(source: object, reading: ReadingLog) -> Iterator[Document]:
     "The documents of any source, tallied in `reading`."
     if (paths := paths_in(source)) is not None:
         for file in find_files(paths):
@@ -76,7 +81,7 @@ def read_source(source: Any, reading: ReadingLog) -> Iterator[Document]:
     reading.finish()
 
 
-def _read_object(source: Any, reading: ReadingLog) -> Iterator[Document]:
+def _read_object(source: object, reading: ReadingLog) -> Iterator[Document]:
     if _is_a(source, "pandas", "DataFrame"):
         return read_frame(source, reading)
     if _is_a(source, "datasets", "Dataset"):
@@ -92,18 +97,22 @@ def _read_object(source: Any, reading: ReadingLog) -> Iterator[Document]:
     return read_records(enumerate(map(_not_a_path, source), 1), "the source", "item", reading)
 
 
-def _not_a_path(item: Any) -> Any:
+def _not_a_path(item: object) -> object:
     if isinstance(item, os.PathLike):
         raise FasthugsError(
             f"The path {item} stands where a text should be; give paths as a list of their own, or use from_files."
         )
     return item
 
-# %% ../../../nbs/text/reading/sources.ipynb #11b689e1
+# %% ../../../nbs/text/reading/sources.ipynb #3fc36499
+@takes(ReadOptions)
 def read_documents(
-    source: Any,  # files, folders, globs, a DataFrame, a Hugging Face dataset, or any iterable of texts
+    source: Source,  # files, folders, globs, a DataFrame, a Hugging Face dataset, or any iterable of texts
     text_col: Column | Sequence[Column] | None = None,  # the column with the text, or two for sentence pairs
     **options: Any,  # the other `ReadOptions`
 ) -> Iterator[Document]:
-    "Stream the documents of `source`: a str each, but a `Pair` for two columns and a list for token ids."
+    """Stream the documents of `source`: a str each, but a `Pair` for two columns and a list for token ids.
+
+    >>> for text in read_documents("abstracts.csv", text_col="abstract"): print(text)
+    """
     return read_source(source, ReadingLog(from_keywords(ReadOptions, {"text_col": text_col, **options})))

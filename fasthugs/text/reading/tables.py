@@ -32,11 +32,11 @@ from .odd_rows import is_number, watching_quotes, without_totals
 from .options import ReadOptions
 
 # %% ../../../nbs/text/reading/tables.ipynb #86041f61
-Row = tuple[int, Sequence[Any]]  # a line number and its cells
+Row = tuple[int, Sequence[object]]  # a line number and its cells
 _MAX_TITLE_ROWS = 20
 
 
-def _filled(cells: Sequence[Any]) -> int:
+def _filled(cells: Sequence[object]) -> int:
     return len([cell for cell in cells if cell is not None and str(cell).strip()])
 
 
@@ -76,7 +76,7 @@ def _unnamed_top(sample: Sequence[Row]) -> int:
     return top
 
 
-def _reads_like_data(cell: Any, below: list[Any]) -> bool:
+def _reads_like_data(cell: object, below: list[object]) -> bool:
     usual = median(map(wordiness, below)) if below else 0
     return wordiness(cell) >= min(5, max(2, usual / 2)) or str(cell).rstrip().endswith((".", "!", "。"))
 

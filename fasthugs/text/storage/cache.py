@@ -24,10 +24,11 @@ from ... import __version__
 from ...errors import FasthugsError, warn
 from ...folders import PathLike, check_not_input, check_ours, new_folder, writing_to
 from ...options import from_keywords
+from ...signatures import takes
 from ..reading.documents import Document, Pair, ReadingLog
 from ..reading.files import expand, file_format, find_files, reading_from
 from ..reading.options import ReadOptions
-from ..reading.sources import Paths, paths_in, read_source
+from ..reading.sources import Paths, Source, paths_in, read_source
 from fasthugs.text.storage.store import (
     STORE_FORMAT,
     DamagedStoreError,
@@ -37,7 +38,7 @@ from fasthugs.text.storage.store import (
     in_batches,
     write_store,
 )
-from ..vocabulary.vocab import Vocab, digest
+from ..vocabulary.vocab import TokenizerSource, Vocab, digest
 
 # %% ../../../nbs/text/storage/cache.ipynb #b3a12581
 def cache_folder(cache_dir: PathLike | None = None) -> Path:
@@ -66,7 +67,7 @@ def _unchanged(documents: Iterable[Document], versions: dict[Path, _Version]) ->
         raise FasthugsError(f"{path} was changed while it was being read; start again once it is written.")
 
 
-def _versions(source: Any) -> dict[Path, _Version]:
+def _versions(source: Source) -> dict[Path, _Version]:
     return {path: _version(path) for path in map(Path, source.items)} if isinstance(source, Paths) else {}
 
 
@@ -78,7 +79,7 @@ def _replay(spool: IO[bytes], batches: int) -> Iterator[Document]:
 
 
 @contextmanager
-def _keyed(source: Any, reading: ReadingLog, folder: Path) -> Iterator[tuple[str, Iterable[Document]]]:
+def _keyed(source: Source, reading: ReadingLog, folder: Path) -> Iterator[tuple[str, Iterable[Document]]]:
     "A key that changes whenever the documents of `source` do, and those documents."
     versions, options = _versions(source), reading.options
     documents = _unchanged(read_source(source, reading), versions)
@@ -107,7 +108,7 @@ def _keyed(source: Any, reading: ReadingLog, folder: Path) -> Iterator[tuple[str
         yield key.hexdigest(), _replay(spool, batches)
 
 
-def _resolved(source: Any) -> tuple[Any, list[str]]:
+def _resolved(source: Source) -> tuple[Source, list[str]]:
     "`source` with its folders and patterns searched, and the names of the first few files."
     if (paths := paths_in(source)) is None:
         return source, []
@@ -116,7 +117,7 @@ def _resolved(source: Any) -> tuple[Any, list[str]]:
 
 
 def cached_store(
-    source: Any, vocab: Vocab, options: ReadOptions, cache_dir: PathLike | None = None, encode: Encode | None = None
+    source: Source, vocab: Vocab, options: ReadOptions, cache_dir: PathLike | None = None, encode: Encode | None = None
 ) -> TokenStore:
     "The store of `source`, built only if the cache lacks it. A second process waits for the first."
     (source, file_names), reading, folder = _resolved(source), ReadingLog(options), cache_folder(cache_dir)
@@ -142,8 +143,12 @@ def _reused(path: Path, reading: ReadingLog) -> TokenStore:
     return store
 
 # %% ../../../nbs/text/storage/cache.ipynb #5352963a
-def prepare(source: Any, tok: Any, out: PathLike, **options: Any) -> TokenStore:
-    "Tokenize `source` into the folder `out`; `options` are those of `read_documents`."
+@takes(ReadOptions)
+def prepare(source: Source, tok: TokenizerSource, out: PathLike, **options: Any) -> TokenStore:
+    """Tokenize `source` into the folder `out`; `options` are those of `read_documents`.
+
+    >>> prepare("dump/", "FacebookAI/xlm-roberta-base", "stores/dump")
+    """
     reading, target = ReadingLog(from_keywords(ReadOptions, options)), check_ours(out, "store").resolve()
     check_not_input(target, (match for path in paths_in(source) or () for match in expand(path)))
     ours = {"fasthugs-store.json", "tokens.bin", "offsets.bin", "hashes.bin", "splits.bin"}

@@ -11,13 +11,12 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from .store import TokenStore
 from ..vocabulary.long_texts import cut_at_spaces
-from ..vocabulary.vocab import Vocab
+from ..vocabulary.vocab import TokenizerSource, Vocab
 from ..vocabulary.words import WordFinder
 
 # %% ../../../nbs/text/storage/report.ipynb #0025f4d1
@@ -110,7 +109,7 @@ def _is_by_character(vocab: Vocab) -> bool:
     return all(len(piece.removeprefix("##")) == 1 or vocab.is_special[vocab.pieces[piece]] for piece in own)
 
 
-def report_on(stores: list[TokenStore], tok: Any, texts: Iterable[str] = ()) -> CorpusReport:
+def report_on(stores: list[TokenStore], tok: TokenizerSource, texts: Iterable[str] = ()) -> CorpusReport:
     "Count through `stores`, a million tokens at a time, and look in their `texts` for characters that were dropped."
     vocab = Vocab.of(tok)
     word_starts, words, unknown = WordFinder(vocab), 0, 0

@@ -14,7 +14,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -132,7 +131,7 @@ class TokenStore:
     def __len__(self) -> int:
         return self.manifest["documents"]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: vars(self)[name] for name in ("path", "manifest", "counts", "dtypes")}
 
     def __repr__(self) -> str:
@@ -228,7 +227,7 @@ def write_store(
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in dtypes}
 
-        def append(name: str, values: Any) -> None:
+        def append(name: str, values: np.ndarray | list[int]) -> None:
             content = np.ascontiguousarray(values, dtypes[name]).data  # no copy of a long document's ids
             files[name].write(content)
             checksums[name].update(content)

@@ -17,11 +17,13 @@ from transformers import PreTrainedTokenizerFast
 
 from ...errors import FasthugsError, warn
 from ...options import check_counts
+from ...signatures import takes
+from ..reading.options import ReadOptions
 from ..reading.sources import paths_in
 from .literal import definition
 from .long_texts import cut_at_spaces
 from .new_tokenizer import read_texts
-from .vocab import Vocab
+from .vocab import TokenizerSource, Vocab
 from .words import find_words
 
 # %% ../../../nbs/text/vocabulary/extend.ipynb #bf4bc297
@@ -109,14 +111,18 @@ def _special_tokens(tok: PreTrainedTokenizerFast) -> dict[str, object]:
 EXTENSION_KEY = "fasthugs_extension"  # in tokenizer_config.json: the base checkpoint, and each new id's old pieces
 
 
+@takes(ReadOptions)
 def extend_tokenizer(
-    tok: Any,  # a model name, a folder or a tokenizer, which is left as it is
+    tok: TokenizerSource,  # a model name, a folder or a tokenizer, which is left as it is
     source_or_words: Any,  # a list of words, or anything that `read_documents` takes
     new_words: int = 1000,  # the most words to take from a source
     min_count: int = 5,  # how often such a word must occur
     **options: Any,  # for `read_documents`
-) -> Any:
-    "A copy of `tok` in which the given words, or those of a source that it splits worst, are single tokens."
+) -> PreTrainedTokenizerFast:
+    """A copy of `tok` in which the given words, or those of a source that it splits worst, are single tokens.
+
+    >>> tok = extend_tokenizer("distilbert/distilroberta-base", "abstracts.csv", new_words=1000)
+    """
     check_counts(new_words=new_words, min_count=min_count)
     vocab, given = Vocab.of(tok), source_or_words
     if not vocab.tok.is_fast:

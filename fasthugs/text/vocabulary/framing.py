@@ -7,9 +7,9 @@ __all__ = []
 
 # %% ../../../nbs/text/vocabulary/framing.ipynb #f6e11df5
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from .ragged import NO_PAIR, Ragged
 
@@ -28,7 +28,7 @@ class SpecialTokens:
     has_segments: bool  # whether a pair's second text gets segment id 1
 
     @classmethod
-    def of(cls, tok: Any) -> "SpecialTokens":
+    def of(cls, tok: PreTrainedTokenizerBase) -> "SpecialTokens":
         "The frame that the Hugging Face tokenizer `tok` uses."
         probe = tok.mask_token
         single = tok(probe, split_special_tokens=False)["input_ids"]

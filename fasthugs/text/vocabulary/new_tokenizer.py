@@ -22,8 +22,10 @@ from ...folders import PathLike, check_ours, claim, updated_folder, write_json, 
 from ...hub import Hub
 from ...options import check_choice, check_counts
 from ...portable import write_tokenizer
+from ...signatures import takes
 from ..reading.documents import texts_of
-from ..reading.sources import read_documents
+from ..reading.options import ReadOptions
+from ..reading.sources import Source, read_documents
 from .long_texts import training_parts
 
 # %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #e941640d
@@ -64,7 +66,7 @@ def _untrained(kind: str, lowercase: bool, **training: Any) -> tuple[Tokenizer, 
     return backend, trainer
 
 
-def read_texts(source: Any, **options: Any) -> Iterator[str]:
+def read_texts(source: Source, **options: Any) -> Iterator[str]:
     "The texts of `source`, with pairs taken apart; there is at least one."
     texts = (text for document in read_documents(source, **options) for text in texts_of(document))
     if (first := next(texts, None)) is None:
@@ -72,7 +74,7 @@ def read_texts(source: Any, **options: Any) -> Iterator[str]:
     return chain([first], texts)
 
 
-def _trained(texts: Iterator[str], vocab_size: int, kind: str, lowercase: bool) -> Any:
+def _trained(texts: Iterator[str], vocab_size: int, kind: str, lowercase: bool) -> PreTrainedTokenizerFast:
     # The space before a mask belongs to the token that it hides.
     specials = [AddedToken(token, lstrip=token == "[MASK]", special=True) for token in _SPECIALS.values()]
     backend, trainer = _untrained(kind, lowercase, vocab_size=vocab_size, special_tokens=specials, show_progress=False)
@@ -95,7 +97,7 @@ def _trained(texts: Iterator[str], vocab_size: int, kind: str, lowercase: bool) 
     return PreTrainedTokenizerFast(tokenizer_object=backend, **_SPECIALS)
 
 
-def save_tokenizer(tok: Any, path: PathLike) -> None:
+def save_tokenizer(tok: PreTrainedTokenizerFast, path: PathLike) -> None:
     "`tok.save_pretrained(path)`, but never into a folder that is not ours."
     with updated_folder(path, "tokenizer") as partial:
         write_tokenizer(tok, partial, Hub())
@@ -113,7 +115,7 @@ def _texts_digest(texts: list[str]) -> str:
     return checksum.hexdigest()[:32]
 
 
-def _kept(folder: Path, texts: Iterator[str], settings: dict[str, Any]) -> Any:
+def _kept(folder: Path, texts: Iterator[str], settings: dict[str, Any]) -> PreTrainedTokenizerFast:
     "The tokenizer in `folder`, trained first if it is not there. Of several processes, one trains and the rest wait."
     start = list(islice(texts, 100))
     asked, record = settings | {"text": _texts_digest(start)}, folder / "trained-with.json"
@@ -135,15 +137,19 @@ def _kept(folder: Path, texts: Iterator[str], settings: dict[str, Any]) -> Any:
     return Hub().load(AutoTokenizer, folder, "tokenizer")
 
 
+@takes(ReadOptions)
 def train_tokenizer(
-    source: Any,  # anything that `read_documents` takes
+    source: Source,  # anything that `read_documents` takes
     vocab_size: int = 32768,
     kind: str = "bpe",  # 'bpe' (byte-level), 'wordpiece' or 'unigram'
     lowercase: bool = False,
     keep_in: PathLike | None = None,  # a folder to save it in, and to load it from when called again
     **options: Any,  # for `read_documents`
-) -> Any:
-    "Train a Hugging Face tokenizer on `source`. Training twice need not give the same ids, hence `keep_in`."
+) -> PreTrainedTokenizerFast:
+    """Train a Hugging Face tokenizer on `source`. Training twice need not give the same ids, hence `keep_in`.
+
+    >>> tok = train_tokenizer("corpus/", 16_384, keep_in="tok")
+    """
     check_choice("kind", kind, ("bpe", "wordpiece", "unigram"))
     check_counts(len(_SPECIALS) + (256 if kind == "bpe" else 1), vocab_size=vocab_size)
     if vocab_size > _LARGEST_VOCABULARY:

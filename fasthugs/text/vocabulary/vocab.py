@@ -11,12 +11,13 @@ import json
 import os
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Union, cast
 
 import numpy as np
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from ...errors import FasthugsError
+from ...folders import PathLike
 from ...hub import Hub, is_rotary, members_of, usable_length
 from ..reading.documents import Document, Pair, texts_of
 from .framing import SpecialTokens
@@ -25,7 +26,10 @@ from .long_texts import encode_in_parts
 from .ragged import NO_PAIR, Ragged
 
 # %% ../../../nbs/text/vocabulary/vocab.ipynb #d6c93d76
-def digest(content: Any) -> str:
+TokenizerSource = Union[PathLike, PreTrainedTokenizerBase, "Vocab"]  # a model's name, a folder or a tokenizer
+
+# %% ../../../nbs/text/vocabulary/vocab.ipynb #b807809b
+def digest(content: object) -> str:
     "A short hash of anything that JSON can hold."
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
 
@@ -40,10 +44,10 @@ class Vocab:
 
     is_loaded = False  # here, by its name
 
-    def __init__(self, tok: Any, hub: Hub | None = None) -> None:
+    def __init__(self, tok: TokenizerSource, hub: Hub | None = None) -> None:
         self.hub = hub or Hub()
         self.is_loaded = isinstance(tok, str | os.PathLike)
-        self.tok = self.hub.load(AutoTokenizer, tok, "tokenizer") if self.is_loaded else tok
+        self.tok = self.hub.load(AutoTokenizer, cast(PathLike, tok), "tokenizer") if self.is_loaded else cast(Any, tok)
         if not hasattr(self.tok, "all_special_ids"):
             raise FasthugsError(
                 f"tok is a {type(tok).__name__}; give a model name, a folder or a transformers tokenizer."
@@ -74,11 +78,11 @@ class Vocab:
             )
 
     @classmethod
-    def of(cls, tok: Any, hub: Hub | None = None) -> "Vocab":
+    def of(cls, tok: TokenizerSource, hub: Hub | None = None) -> "Vocab":
         "`tok` as a `Vocab`, which it may be already."
         return tok if isinstance(tok, Vocab) else cls(tok, hub)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if not hasattr(type(self), name)}  # no cached tables
 
     @cached_property

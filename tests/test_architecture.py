@@ -1,0 +1,82 @@
+"The rules of docs/architecture.md that a linter does not check."
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from fastai.callback.tracker import TrackerCallback
+from fastai.data.core import DataLoaders, TfmdDL
+from fastai.learner import Learner, Recorder
+from fastai.optimizer import OptimWrapper
+
+from fasthugs.released.table import MOVED_MODULES
+
+ROOT = Path(__file__).parents[1]
+SOURCES = {
+    path.relative_to(ROOT / "fasthugs").as_posix(): path.read_text(encoding="utf-8")
+    for path in (ROOT / "fasthugs").rglob("*.py")
+    if path.name not in ("__init__.py", "_modidx.py")
+}
+
+
+def matching(pattern, *packages):
+    "The modules of `packages`, or of all but `released`, in whose code `pattern` occurs."
+    chosen = (name for name in SOURCES if name.startswith(packages or "") and not name.startswith("released"))
+    return [name for name in chosen if re.search(pattern, ast.unparse(ast.parse(SOURCES[name])))]
+
+
+def test_no_folder_has_more_than_16_modules():
+    folders = [name.rpartition("/")[0] for name in SOURCES]
+    assert [folder for folder in set(folders) if folders.count(folder) > 16] == []
+
+
+def test_any_stands_fewer_than_20_times_in_1000_lines():
+    text = "".join(SOURCES.values())
+    assert len(re.findall(r"\bAny\b", text)) < 20 * text.count("\n") / 1000
+
+
+def test_nothing_below_the_objectives_asks_what_job_it_serves():
+    asking = r"\.labels\b|\.masker\b|\b(Labels|LabelledDL|MLMModel|ClassifierModel|MLMTokensLabels)\b(?!\(tok\))"
+    assert matching(asking, "objectives") and matching(asking, "learner", "runs", "devices", "train", "model") == []
+
+
+def test_callbacks_take_their_order_from_the_table_and_look_nobody_up():
+    classes = (
+        node for text in SOURCES.values() for node in ast.walk(ast.parse(text)) if isinstance(node, ast.ClassDef)
+    )
+    lines = [ast.unparse(line) for cls in classes for line in cls.body if isinstance(line, ast.Assign)]
+    orders = [line for line in lines if re.match(r"order\b", line)]
+    assert len(orders) >= 15 and [line for line in orders if not re.search(r"= \(?Order\.\w+(,|$)", line)] == []
+    assert matching(r"\.find_cb\(") == []
+
+
+def test_the_library_uses_no_old_path():
+    assert matching(r"from \.+(" + "|".join(map(re.escape, MOVED_MODULES)) + ") import") == []
+
+
+def test_the_page_lists_what_we_use_of_fastais_insides():
+    classes = (Learner, Recorder, TrackerCallback, OptimWrapper, TfmdDL, DataLoaders)
+    private = {name for cls in classes for name in dir(cls) if re.match("_[a-z]", name)} | {
+        "_n_inp",
+        "_types",
+        "fake_l",
+    }
+    ours = "".join(text for name, text in SOURCES.items() if "fastai" in text)
+    used = private & set(re.findall(r"\w+", ours))
+    section = (ROOT / "docs/architecture.md").read_text().partition("fastai's insides")[2].partition("\n## ")[0]
+    assert set(re.findall(r"`(_\w+|fake_l)`", section)) == used and len(used) <= 13
+
+
+def test_an_old_path_is_the_new_module_even_for_patches():
+    script = """
+import sys
+import fasthugs.train.settings as old
+from fasthugs.runs import settings as new
+from fasthugs.train.settings import *
+old.CONTINUED = "patched"
+assert new.CONTINUED == "patched" and RunSettings is new.RunSettings and default_lr(True, 1) == 5e-5
+assert RunSettings().over(lr=1).lr == 1 and "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
