@@ -1506,6 +1506,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'fasthugs.signals': { 'fasthugs.signals.leave_signals_to_parent': ( 'signals.html#leave_signals_to_parent',
                                                                                 'fasthugs/signals.py'),
                                   'fasthugs.signals.stopping_signals': ('signals.html#stopping_signals', 'fasthugs/signals.py')},
+            'fasthugs.signatures': { 'fasthugs.signatures._keywords': ('signatures.html#_keywords', 'fasthugs/signatures.py'),
+                                     'fasthugs.signatures.takes': ('signatures.html#takes', 'fasthugs/signatures.py')},
             'fasthugs.streams': { 'fasthugs.streams._Forgiving': ('streams.html#_forgiving', 'fasthugs/streams.py'),
                                   'fasthugs.streams._Forgiving.__getattr__': ('streams.html#_forgiving.__getattr__', 'fasthugs/streams.py'),
                                   'fasthugs.streams._Forgiving.__init__': ('streams.html#_forgiving.__init__', 'fasthugs/streams.py'),

@@ -98,7 +98,7 @@ class MLMDataLoaders(RecipeLoaders):
     def from_dataset(cls, ds: Source, tok: TokenizerSource, **kwargs: Any) -> "MLMDataLoaders":
         """From a Hugging Face dataset; of a `DatasetDict`, the splits 'train' and 'validation'.
 
-        >>> dls = MLMDataLoaders.from_dataset(load_dataset("org/name"), "distilbert/distilroberta-base", max_seq_len=256)
+        >>> dls = MLMDataLoaders.from_dataset(load_dataset("org/name"), tok, max_seq_len=256)
         """
         if isinstance(ds, Mapping) and "train" in ds:
             ds, kwargs = ds["train"], {"valid": ds.get("validation"), **kwargs}
