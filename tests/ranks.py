@@ -34,7 +34,7 @@ def classifiers(tok, ranks):
 
 def tagger(tok, ranks):
     "Rows so short that entities lie across batches, and so across ranks."
-    learn = tiny_tagger(tok, max_seq_len=5, bs=40)
+    learn = tiny_tagger(tok, max_seq_len=5, bs=36)
     assert len(learn.dls.train) % 2 and len(learn.dls.valid) > 1
     learn.fit_run(f"tagger-{ranks}", epochs=2, accumulate=2 // ranks)
     assert 0 < learn.state.metrics["valid_f1"] < 1
