@@ -9,7 +9,7 @@ __all__ = ['stores_of', 'Split', 'Corpus']
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -26,13 +26,13 @@ from ..text.storage.store import TokenStore, is_store
 
 # %% ../../nbs/data/corpus.ipynb #1c4d25a7
 def stores_of(
-    source: Source, tokenizer: MLMTokenizer, options: DataOptions, separately: bool = False
+    source: object, tokenizer: MLMTokenizer, options: DataOptions, separately: bool = False
 ) -> list[TokenStore]:
     "The prepared stores in `source`, and cached ones for the rest: for each path if `separately`, else one for all."
     vocab = tokenizer.vocab
     if (paths := paths_in(source)) is None:
         sources = source if separately and isinstance(source, Sequence) else [source]
-        return [cached_store(one, vocab, options, options.cache_dir, tokenizer) for one in sources]
+        return [cached_store(cast(Source, one), vocab, options, options.cache_dir, tokenizer) for one in sources]
     stores = []
     for group in [[path] for path in paths] if separately else [paths]:
         matches = [match for path in group for match in expand(path)]

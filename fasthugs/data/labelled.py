@@ -201,7 +201,7 @@ class ClassifierDataLoaders(RecipeLoaders):
         return self.valid.new(Corpus([store], self.valid_ds.tfms, 1))  # type: ignore[list-item]
 
     @takes(ReadOptions, LabelOptions)
-    def test_dl(self, test_items: Source, **kwargs: Any) -> LabelledDL:
+    def test_dl(self, test_items: object, **kwargs: Any) -> LabelledDL:
         """A loader over another labelled source; keywords such as `label_col` say how to read it.
 
         >>> learn.validate(dl=dls.test_dl("held-out.csv"))

@@ -66,7 +66,8 @@ def arguments_of(value: object, depth: int = 3) -> dict[str, object]:
 
 def weights_sample(model: torch.nn.Module) -> str:
     "A hash that any training of `model` changes."
-    return digest([p.detach().flatten()[-min(64, p.numel()) :].float().cpu().tolist() for p in model.parameters()])
+    ends = [p.detach().flatten()[-min(64, p.numel()) :].float() for p in model.parameters()]
+    return digest(torch.cat(ends).tolist() if ends else [])  # in one transfer, and on XLA one graph
 
 # %% ../../nbs/runs/identity.ipynb #4cdb222c
 def name_of(value: object) -> object:
