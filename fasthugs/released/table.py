@@ -45,6 +45,7 @@ MOVED_NAMES = {
     "train.loop": dict.fromkeys(["OutOfMemoryError", "SuitStockCallbacks", "ValidationBar"], "learner.helpers"),
     "train.run_folder": dict.fromkeys(["config_text", "resolved_config"], "runs.config"),
     "train.schedule": dict.fromkeys(["RunLength", "describe"], "runs.length"),
+    "train.log_files": {"plot_losses": "runs.reports.plots"},
     "train.settings": dict.fromkeys(["OPTIMIZERS", "PRECISIONS", "SCHEDULES", "default_lr"], "train.options"),
     "train.state": dict.fromkeys(["RunCallback", "TrackState"], "train.callbacks"),
     "train.team": {"T": "devices.ranks", "Team": "devices.ranks:Ranks", "current_team": "devices.ranks:current_ranks"},

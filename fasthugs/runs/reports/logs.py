@@ -15,10 +15,13 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
-from ...errors import FasthugsError, warn
+from ...errors import warn
 from ...folders import PathLike
 from ...progress import progress_bar
-from .log_files import MetricsFile, Record, plot_losses, read_metrics
+from .log_files import MetricsFile, Record, read_metrics
+from .plots import plot_losses
+from .trackers import tracker_names
+from .tracking import Tracking
 from ...train.callbacks import RunCallback
 from ...train.order import Order
 
@@ -48,21 +51,12 @@ def _status(records: list[Record]) -> str:
     parts += [f"{last['tokens_per_second']:,.0f} tokens/s", f"data wait {last['data_wait']:.0%}"]
     return ", ".join([*parts, f"{tqdm.format_interval(last['time_left'])} left"])
 
-
-def _tensorboard(folder: Path, first_step: int) -> Any:
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError:
-        raise FasthugsError(
-            "TensorBoard is not installed; run `pip install tensorboard`, or leave tensorboard off."
-        ) from None
-    return SummaryWriter(str(folder / "tensorboard"), purge_step=first_step)
-
 # %% ../../../nbs/runs/reports/logs.ipynb #4d660b5f
 class RunLog(RunCallback):
-    "Writes `metrics.jsonl` and `loss.png` in `folder`, and shows the same figures as the run goes."
+    "Writes `metrics.jsonl` and `loss.png` in `folder`, shows the figures as the run goes, and reports them."
 
     order = Order.LOG
+    report_to: Sequence[str] = ()
 
     def __init__(
         self,
@@ -71,7 +65,7 @@ class RunLog(RunCallback):
         tensorboard: bool = False,
         report_to: str | Sequence[str] | None = None,
     ) -> None:
-        self.report_to = report_to
+        self.report_to = tracker_names(report_to, tensorboard)
         self.folder, self.train_metrics, self.tensorboard = Path(folder).expanduser(), train_metrics, tensorboard
 
     def before_fit(self) -> None:
@@ -91,9 +85,8 @@ class RunLog(RunCallback):
         learn, step = self.learn, self.learn.state.step
         self.folder.mkdir(parents=True, exist_ok=True)
         self.file = MetricsFile(self.folder / "metrics.jsonl", step or -1)
-        self.board = (
-            learn.live.cleanup.enter_context(_tensorboard(self.folder, step and step + 1)) if self.tensorboard else None
-        )
+        self.tracking = Tracking(tracker_names(self.report_to, self.tensorboard), self.folder, step)
+        learn.live.cleanup.callback(self.tracking.close)  # after the last checkpoint and the export
         self.bar = (
             None
             if hasattr(learn, "progress")
@@ -109,7 +102,8 @@ class RunLog(RunCallback):
 
     def _close(self) -> None:
         self.file.file.close()
-        self.file = self.board = self.bar = None
+        self.file = self.bar = None
+        del self.tracking  # clients do not pickle
 
     def _fraction(self) -> float:
         length = self.learn.live.length
@@ -177,9 +171,7 @@ class RunLog(RunCallback):
 
     def _write(self, record: Record) -> None:
         self.file.write(record)
-        for name, value in record.items():
-            if self.board and name != "step":
-                self.board.add_scalar(name, value, record["step"])
+        self.tracking.add(record)
 
     def _flush(self) -> None:
         records = [
@@ -230,6 +222,7 @@ class RunLog(RunCallback):
     def after_fit(self) -> None:
         if self.file:
             self._flush()
+            self.tracking.has_ended = True
             self.learn.live.cleanup.callback(self._plot)  # after the last checkpoint, which is more urgent
 
     def _plot(self) -> None:
