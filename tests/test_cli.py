@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -7,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import yaml
 from helpers import logged, same_weights
 from safetensors.torch import load_file
 
@@ -165,3 +167,67 @@ def test_an_unknown_model_and_no_network_are_told_apart():
 def test_the_scratch_demo_needs_no_network_and_warns_of_nothing():
     result = fasthugs_with({"HF_HUB_OFFLINE": "1"}, "demo", "--scratch", "--steps", "5")
     assert (result.returncode, result.stderr) == (0, "") and "before:" in result.stdout
+
+
+@pytest.mark.parametrize("command", ["pretrain", "classify", "tag"])
+def test_a_long_help_has_headings_and_starts_with_few_flags(command, capsys):
+    "If this fails for a new flag, give it a place in `cli/flags`."
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    sections = re.split(r"\n\n(?=\S.*:\n)", capsys.readouterr().out)[2:]
+    listed = [re.findall(r"(?m)^  (--[\w-]+)", section) for section in sections]
+    assert sections[0].startswith("main options:") and listed[0][:3] == ["--model", "--out", "--dry-run"]
+    assert len(listed) >= 9 and max(map(len, listed)) <= 14
+    assert sum(map(len, listed)) == len(parse(command, []))  # which lacks --config, and has DATA
+
+
+@pytest.mark.parametrize(
+    "argv, words",
+    [
+        ("pretrain --data a.txt", "give DATA without one, as in `fasthugs pretrain DATA... --model"),
+        ("inspect --data=a.txt", "give DATA without one"),
+        ("evaluate --model m a.txt", "give MODEL without one"),
+        ("fill m --text a", "give TEXT without one"),
+        ("pretrain a.txt --lr seek", "not a number, nor 'find'"),
+        ("pretrain a.txt --max-tokens 1.5", "not a whole number, nor 'auto'"),
+        ("pretrain a.txt --first 5", "--first is for a dataset on the Hub"),
+        ("pretrain --dataset org/name --valid-split test --valid a.txt", "Both --valid-split and --valid"),
+        ("inspect --dataset org/name --first 0", "first is 0"),
+        ("inspect org/name", "or give it as --dataset"),
+    ],
+)
+def test_a_hint_leads_somewhere(argv, words, capsys):
+    assert main(argv.split()) == 1 and words in capsys.readouterr().err
+
+
+def test_abbreviations_outlast_new_flags_and_auto_keeps_bs():
+    settings = parse("pretrain", ["--wa", "0.2", "--valid-s=3", "--", "--wa"])
+    assert (settings["warmup"], settings["valid_seed"], settings["data"]) == (0.2, 3, ["--wa"])
+    Path("a.yml").write_text("bs: 8\nlr: find")
+    settings = parse("pretrain", ["--config", "a.yml", "--max-tokens", "auto"])
+    assert (settings["bs"], settings["max_tokens"], settings["lr"]) == (8, "auto", "find")
+    assert parse("evaluate", ["m", "--json", "a.txt"])["data"] == ["a.txt"]
+
+
+def test_a_dry_run_writes_no_weights(run, corpus, checkpoint):
+    printed = run("pretrain", corpus, "--model", checkpoint, "--out", "run", "--dry-run", "--epochs", 2)
+    assert re.search(r"passes +2\n", printed) and "expected duration" in printed
+    run("pretrain", corpus, "--model", "tiny", "--vocab-size", 300, "--max-seq-len", 16, "--dry-run")
+    assert not list(Path().iterdir())
+    Path("a.csv").write_text("text,label\n" + "".join(f"word {i},{'ab'[i % 2]}\n" for i in range(40)))
+    printed = run("classify", "a.csv", "--model", checkpoint, checkpoint, "--seeds", 3, "--out", "run", "--dry-run")
+    assert printed.count("one of 3 such runs") == 2 and not Path("run").exists()
+
+
+def test_what_was_found_is_stored_and_repeats_the_run(run, corpus, checkpoint):
+    run("pretrain", corpus, "--model", checkpoint, "--out", "a", "--steps", 3, "--max-tokens", "auto", "--lr", "find")
+    config = yaml.safe_load(Path("a/config.yml").read_text())
+    assert isinstance(config["max_tokens"], int) and isinstance(config["lr"], float) and Path("a/lr_find.png").exists()
+    run("pretrain", "--config", "a/config.yml", "--out", "b")
+    assert Path("a/model/model.safetensors").read_bytes() == Path("b/model/model.safetensors").read_bytes()
+
+
+def test_auto_keeps_the_step_of_a_preset(run, corpus):
+    run("pretrain", corpus, "--model", "tiny", "--vocab-size", 300, "--out", "a", "--steps", 1, "--max-tokens", "auto")
+    config = yaml.safe_load(Path("a/config.yml").read_text())
+    assert config["max_seq_len"] == 128 and config["max_tokens"] * config["accumulate"] == pytest.approx(2048, rel=0.1)

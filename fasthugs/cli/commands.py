@@ -16,6 +16,7 @@ from ..text.reading.files import find_files
 
 # isort: split
 from . import training
+from .hub_data import check_dataset_flags, with_dataset
 from .settings import Settings, changed, labels_to_write, only, show
 from ..data.corpus import stores_of
 from ..data.options import BatchOptions, DataOptions
@@ -30,6 +31,7 @@ from ..text.reading.files import expand
 from ..text.reading.options import LabelOptions, ReadOptions, TagOptions
 from ..text.reading.sources import Paths
 from ..text.storage.cache import cache_folder
+from ..text.storage.hub_datasets import list_datasets
 from ..text.storage.report import report_on
 from ..text.storage.store import is_store
 from ..text.vocabulary.new_tokenizer import save_tokenizer
@@ -149,13 +151,18 @@ def cache(settings: Settings) -> None:
         size, about = sum(file.stat().st_size for file in store.path.iterdir()), store.manifest
         names_in_it = ", ".join([about["tokenizer"]["name"], *about["sources"]])
         show(f"{store.path.name}  {size / 1e6:>9,.1f} MB  {about['tokens']:>15,} tokens  {names_in_it}")
+    for file, origin in list_datasets(folder).items():
+        parts = [origin.dataset, origin.dataset_config, origin.split, origin.first and f"first {origin.first:,}"]
+        show(f"{file.parent.name}  {file.stat().st_size / 1e6:>7,.1f} MB  {', '.join(map(str, filter(None, parts)))}")
 
 
 def run(command: str, settings: Settings) -> int:
     "Run `command`, and return its exit code."
-    functions = [demo, training.pretrain, training.classify, training.tag, evaluate, fill, score, predict]
-    by_name = {function.__name__: function for function in (*functions, inspect, prepare, tokenizer, cache)}
+    trains = [training.pretrain, training.classify, training.tag]  # which fetch only once they have checked the rest
+    others = [demo, evaluate, fill, score, predict, inspect, prepare, tokenizer, cache]
+    function = next(function for function in (*trains, *others) if function.__name__ == command)
+    check_dataset_flags(settings)
     try:
-        return by_name[command](settings) or 0
+        return function(settings if function in trains else with_dataset(settings)) or 0
     except RunStoppedError as stop:  # the run has said so itself
         return training.exit_code(stop.reason)

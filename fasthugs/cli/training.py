@@ -9,16 +9,21 @@ __all__ = ['exit_code', 'pretrain', 'classify']
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import pandas as pd
+import torch
+from fastai.data.core import DataLoaders
 
 from .. import lm
+from .hub_data import with_dataset
 from .settings import Settings, labels_to_write, only, show
 from ..data.labelled import LabelledDL
 from ..data.options import DataOptions
 from ..data.tagged import TaggedDL
 from ..devices.choice import choose_device
+from ..devices.ranks import current_ranks
 from ..errors import FasthugsError
 from ..folders import check_not_input, check_ours, claim
 from ..hub import Hub
@@ -26,6 +31,7 @@ from ..learner.encoder import EncoderLearner
 from ..model.presets import preset_named
 from ..options import check_counts
 from ..rank import is_leader
+from ..runs.planning.dry_run import dry_run
 from ..runs.settings import RunSettings
 from ..signals import EXIT_CODES
 from ..tasks.evaluate import measured
@@ -36,26 +42,28 @@ from ..text.reading.sources import Paths
 from ..text.writing import write_table
 
 # %% ../../nbs/cli/training.ipynb #b9c4ce14
-def exit_code(stop_reason: str) -> int:
+def exit_code(stop_reason: str | None) -> int:
     "128 plus the signal that stopped a run, as shells have it."
-    return EXIT_CODES.get(stop_reason, 0)
+    return EXIT_CODES.get(stop_reason or "", 0)
 
 
 def _check(settings: Settings, command: str, folder_kind: str, options: type) -> None:
     "What can be refused before the slow part."
-    for name, flag in (("data", "DATA"), ("model", "--model"), ("out", "--out")):
-        if not settings[name]:
+    has_data, has_out = settings["data"] or settings["dataset"], settings["out"] or settings["dry_run"]
+    for flag, is_given in (("DATA", has_data), ("--model", settings["model"]), ("--out", has_out)):
+        if not is_given:
             raise FasthugsError(f"{flag} is missing; run `fasthugs {command} DATA... --model MODEL --out DIR`.")
     RunSettings(**only(settings, RunSettings))
     options(**only(settings, options))
     check_counts(2, members=settings["members"])
     check_counts(0, top_k=settings.get("top_k"))
-    folder = check_ours(settings["out"], folder_kind)
     inputs = [
         match for name in ("data", "valid", "test") for path in settings.get(name) or () for match in expand(path)
     ]
-    for output in ("predictions.csv", "results.csv", "metrics.jsonl", "model"):
-        check_not_input(folder / output, inputs)
+    if settings["out"]:
+        folder = check_ours(settings["out"], folder_kind)
+        for output in ("predictions.csv", "results.csv", "metrics.jsonl", "model"):
+            check_not_input(folder / output, inputs)
 
 
 def _data_options(settings: Settings, options: type, own_tokenizer: bool = True) -> Settings:
@@ -63,14 +71,25 @@ def _data_options(settings: Settings, options: type, own_tokenizer: bool = True)
     return only(settings, options, Hub) | {"valid": valid, "revision": revision}
 
 
-def _train(settings: Settings, make_learner: Any, dls: Any, model: str) -> Any:
-    hub, run = only(settings, Hub), only(settings, RunSettings)
-    make = partial(make_learner, model=model, pretrained=not settings["scratch"], fast=settings["fast"], **hub)
+def _learner_maker(settings: Settings, make_learner: Callable[..., EncoderLearner], model: str) -> partial:
+    hub = only(settings, Hub)
+    return partial(make_learner, model=model, pretrained=not settings["scratch"], fast=settings["fast"], **hub)
+
+
+def _train(settings: Settings, make: partial, dls: DataLoaders) -> EncoderLearner:
+    run = only(settings, RunSettings)
     if settings["members"]:
         return lm.train_ensemble(make, dls, settings["out"], settings["members"], **run)
     learn = make(dls)
     learn.fit_run(settings["out"], **run)
     return learn
+
+
+def _dry_run(settings: Settings, learn: EncoderLearner, out: str | None) -> None:
+    runs = settings["members"] or settings.get("seeds") or 1
+    dry_run(learn, out if runs == 1 else None, **only(settings, RunSettings))
+    if runs > 1:
+        learn.say(f"That is one of {runs} such runs.")
 
 # %% ../../nbs/cli/training.ipynb #e96ef6b6
 def _tokenizer_for(settings: Settings, folder_kind: str) -> Any:
@@ -79,18 +98,35 @@ def _tokenizer_for(settings: Settings, folder_kind: str) -> Any:
     if size and (settings["tokenizer"] or not is_new):
         raise FasthugsError("--vocab-size trains a new tokenizer; give it with --scratch, and without --tokenizer.")
     if is_new and not settings["tokenizer"] and (size or lacks_tokenizer(model)):
-        folder = claim(settings["out"], folder_kind)
-        return run_tokenizer(settings["data"], model, folder, size, **only(settings, ReadOptions))
+        with TemporaryDirectory() as scratch:  # for a dry run without a folder
+            folder = claim(settings["out"] or scratch, folder_kind)
+            return run_tokenizer(settings["data"], model, folder, size, **only(settings, ReadOptions))
     return settings["tokenizer"] or model
+
+
+def _with_sizes(settings: Settings, device: torch.device) -> Settings:
+    "A preset's sizes. Under `--max-tokens auto` its batch is the step to keep."
+    if settings["max_tokens"] != "auto":
+        return with_preset_sizes(settings["model"], device, settings)
+    sized = with_preset_sizes(settings["model"], device, settings | {"max_tokens": None})
+    if sized["max_tokens"] and not sized["accumulate_tokens"]:
+        step = sized["max_tokens"] * sized["accumulate"] * current_ranks().size
+        sized |= {"accumulate": 1, "accumulate_tokens": step}
+    return sized | {"max_tokens": "auto"}
 
 
 def pretrain(settings: Settings) -> int:
     _check(settings, "pretrain", folder_kind := "runs" if settings["members"] else "run", DataOptions)
     model, device = settings["model"], choose_device(settings["device"])
+    settings = _with_sizes(with_dataset(settings), device)
     tokenizer = _tokenizer_for(settings, folder_kind)
-    data = with_preset_sizes(model, device, _data_options(settings, DataOptions, tokenizer == model))
+    data = _data_options(settings, DataOptions, tokenizer == model)
     dls = lm.MLMDataLoaders.from_files(settings["data"], tokenizer, device=device, **data)
-    return exit_code(_train(settings, lm.mlm_learner, dls, model).state.stop_reason)
+    make = _learner_maker(settings, lm.mlm_learner, model)
+    if settings["dry_run"]:
+        _dry_run(settings, make(dls), settings["out"])
+        return 0
+    return exit_code(_train(settings, make, dls).state.stop_reason)
 
 # %% ../../nbs/cli/training.ipynb #26d007c8
 class _FineTuning(NamedTuple):
@@ -106,7 +142,6 @@ def _compare(job: _FineTuning, settings: Settings) -> None:
         raise FasthugsError(
             "A comparison takes each model as it is; leave out --members, --tokenizer, --scratch and --no-fast."
         )
-    check_counts(seeds=settings["seeds"])
     seeds, test = settings["seeds"] or 1, settings["test"] and Paths(settings["test"])
     options = _data_options(settings, type(job.factory.options)) | only(settings, RunSettings)
     table = job.compare(settings["model"], Paths(settings["data"]), settings["out"], seeds, test, **options)
@@ -118,21 +153,35 @@ def _compare(job: _FineTuning, settings: Settings) -> None:
         show(cells.rename_axis(None).to_string())
 
 
-def _fine_tune(job: _FineTuning, settings: Settings) -> int:
-    compares, options = settings["seeds"] is not None or len(settings["model"] or ()) > 1, type(job.factory.options)
-    _check(settings, job.command, "runs" if compares or settings["members"] else "run", options)
-    if compares:
-        _compare(job, settings)
-        return 0
-    [model], device = settings["model"], choose_device(settings["device"])
+def _labelled_loaders(job: _FineTuning, settings: Settings, model: str) -> DataLoaders:
     if preset_named(model) and not settings["tokenizer"]:
         raise FasthugsError(
             f"The preset {model} has neither weights nor a tokenizer; pretrain it, and give that folder."
         )
-    data = _data_options(settings, options, not settings["tokenizer"])
-    dls = job.factory.from_files(settings["data"], settings["tokenizer"] or model, device=device, **data)
+    device = choose_device(settings["device"])
+    data = _data_options(settings, type(job.factory.options), not settings["tokenizer"])
+    return job.factory.from_files(settings["data"], settings["tokenizer"] or model, device=device, **data)
+
+
+def _fine_tune(job: _FineTuning, settings: Settings) -> int:
+    compares, options = settings["seeds"] is not None or len(settings["model"] or ()) > 1, type(job.factory.options)
+    _check(settings, job.command, "runs" if compares or settings["members"] else "run", options)
+    check_counts(seeds=settings["seeds"])
+    settings = with_dataset(settings)
+    if settings["dry_run"]:
+        for model in settings["model"]:
+            learn = _learner_maker(settings, job.make_learner, model)(_labelled_loaders(job, settings, model))
+            if len(settings["model"]) > 1:
+                learn.say(f"\n{model}:")
+            _dry_run(settings, learn, None if compares else settings["out"])
+        return 0
+    if compares:
+        _compare(job, settings)
+        return 0
+    [model] = settings["model"]
+    dls = _labelled_loaders(job, settings, model)
     held_out = dls.test_dl(Paths(settings["test"])) if settings["test"] else dls.valid
-    learn = _train(settings, job.make_learner, dls, model)
+    learn = _train(settings, _learner_maker(settings, job.make_learner, model), dls)
     if learn.state.finished and len(held_out):
         figures = ", ".join(f"{name} {value:.4f}" for name, value in measured(learn, held_out).items())
         results, items, details = job.conclude(learn, held_out, settings)

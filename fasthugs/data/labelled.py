@@ -31,7 +31,7 @@ from ..signatures import takes
 from ..text.reading.documents import Document, Pair
 from ..text.reading.labels import Example, Labels, read_examples
 from ..text.reading.options import LabelOptions, ReadOptions
-from ..text.reading.sources import Paths, Source
+from ..text.reading.sources import Paths
 from ..text.storage.store import MemoryStore, TokenStore, document_hash, encoded_batches
 from ..text.vocabulary.ragged import Ragged
 from ..text.vocabulary.vocab import TokenizerSource, Vocab, digest

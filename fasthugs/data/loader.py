@@ -11,7 +11,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -122,18 +122,21 @@ class ShuffledSortedDL(SortedDL):
     cuts_short = False  # whether a long document loses its end, instead of becoming several rows
     windows: type | None = None  # what cuts documents into rows, in place of `Windows`
     mask_rate: float | None = None  # in place of the transform's, which training and validation share
+    finds_max_tokens = False  # whether a run chooses `max_tokens`; until one has, batches have `bs` rows
 
     def __init__(
         self,
         dataset: Any,  # a `Datasets` with `MLMTokenizer` and `AddSpecialTokens`, or a `Corpus`
         bs: int = 16,
-        max_tokens: int | None = None,  # the most padded tokens in a batch; overrides `bs`
+        max_tokens: int | Literal["auto"] | None = None,  # the most padded tokens in a batch; overrides `bs`
         max_seq_len: int | None = None,  # by default what the model takes, at most 512
         seed: int = DEFAULT_SEED,
         join: bool = False,  # join documents into full rows
         num_workers: int = 0,
         **kwargs: Any,  # for fastai's `TfmdDL`
     ) -> None:
+        self.finds_max_tokens = max_tokens == "auto" or kwargs.get("finds_max_tokens", False)
+        max_tokens = None if max_tokens == "auto" else max_tokens
         check_counts(bs=bs, max_tokens=max_tokens, max_seq_len=max_seq_len)
         global_state = random.getstate()  # fastai seeds a generator from it that we never use
         super().__init__(dataset, bs=bs, num_workers=num_workers, **{**kwargs, "res": [], "drop_last": False, "n": 0})
@@ -207,6 +210,7 @@ class ShuffledSortedDL(SortedDL):
             "max_seq_len": self.asked_seq_len,
             "seed": self.seed,
             "join": self.join,
+            "finds_max_tokens": self.finds_max_tokens and not kwargs.keys() & {"bs", "max_tokens"},
         }
         shared = {"model_limit": self.model_limit, "plan": self._plan if dataset is None else None}
         return super().new(dataset, **{**own, **shared, **kwargs})

@@ -8,7 +8,7 @@ __all__ = ['DEFAULT_SEED', 'MaskOptions', 'BatchOptions', 'DataOptions', 'Classi
 # %% ../../nbs/data/options.ipynb #0536fbb5
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from ..errors import FasthugsError
 from ..options import MOST_PROCESSES, check_choice, check_counts, check_range, check_whole, option
@@ -53,7 +53,11 @@ class BatchOptions(ReadOptions):
     allow_overlap: bool = option(False, "let identical documents stand in both training and validation")
     max_seq_len: int | None = option(None, "the most tokens in a row (default: what the model takes, at most 512)")
     bs: int | None = option(None, "rows in a batch (default: 16)")
-    max_tokens: int | None = option(None, "size batches by their tokens, padding included, instead")
+    max_tokens: int | Literal["auto"] | None = option(
+        None,
+        "size batches by their tokens, padding included, instead; 'auto' finds what fits the memory",
+        int | Literal["auto"],
+    )
     seed: int = option(DEFAULT_SEED, "decides the split, the order, the masks, new weights and dropout")
     valid_seed: int | None = option(None, "decides the split and the validation masks instead")
     num_workers: int = option(0, "processes that make batches; seldom needed")
@@ -61,10 +65,11 @@ class BatchOptions(ReadOptions):
     def __post_init__(self) -> None:
         ReadOptions.__post_init__(self)
         check_range(0, 1, "[)", valid_pct=self.valid_pct)
-        check_counts(bs=self.bs, max_tokens=self.max_tokens, max_seq_len=self.max_seq_len)
+        max_tokens = None if self.max_tokens == "auto" else self.max_tokens
+        check_counts(bs=self.bs, max_tokens=max_tokens, max_seq_len=self.max_seq_len)
         check_whole(0, MOST_PROCESSES, num_workers=self.num_workers)
         check_whole(0, 2**64 - 1, seed=self.seed, valid_seed=self.valid_seed)  # torch takes no larger seed
-        if self.bs and self.max_tokens:
+        if self.bs and max_tokens:
             raise FasthugsError("Both bs and max_tokens size a batch; give one of them.")
 
     @property

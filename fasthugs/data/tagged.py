@@ -14,7 +14,6 @@ import numpy as np
 import pandas as pd
 import torch
 from fastai.torch_core import default_device
-from fastcore.meta import delegates
 from fasttransform import Pipeline
 
 from fasthugs.data.corpus import Corpus, Split
@@ -27,7 +26,9 @@ from fasthugs.data.transforms import AddSpecialTokens, MLMTokenizer
 from fasthugs.data.word_rows import WordStore, WordWindows
 from fasthugs.errors import FasthugsError, warn
 from fasthugs.folders import PathLike
+from fasthugs.hub import Hub
 from fasthugs.options import from_keywords
+from fasthugs.signatures import takes
 from fasthugs.text.reading.sentences import parts_of, read_sentences
 from fasthugs.text.reading.sources import Paths
 from fasthugs.text.reading.tags import Entity, Tags
@@ -121,12 +122,16 @@ def _held_out_part(source: object, part: str) -> object:
     return parts[part]
 
 # %% ../../nbs/data/tagged.ipynb #96124d78
+_NOT_FOR_WORDS = ("pair_col", "rules", "unit")
+
+
 class TaggerDataLoaders(RecipeLoaders):
     "Loaders of sentences with a tag for each word."
 
     options = TaggerOptions()
 
     @classmethod
+    @takes(TaggerOptions, Hub, but=_NOT_FOR_WORDS)
     def from_source(
         cls,
         source: object,
@@ -136,7 +141,10 @@ class TaggerDataLoaders(RecipeLoaders):
         tags: Sequence[str] | None = None,  # the model's outputs; by default the tags that `source` has, as IOB2
         **kwargs: Any,
     ) -> "TaggerDataLoaders":
-        "From files, a DataFrame, a Hugging Face dataset, or any iterable of mappings or of (words, tags)."
+        """From files, a DataFrame, a Hugging Face dataset, or any iterable of mappings or of (words, tags).
+
+        >>> dls = TaggerDataLoaders.from_source([(["Ada", "sang"], ["B-PER", "O"]), ...], tok)
+        """
         vocab, options = vocab_and_options(TaggerOptions, source, tok, kwargs)
         known, documents = Tags(tuple(tags or ())), Split([], [], 0, 0)
         if source is not NO_SOURCE:
@@ -153,21 +161,30 @@ class TaggerDataLoaders(RecipeLoaders):
         return cls(train_dl, valid_dl, path=path, device=device or default_device()).remember(source, options)
 
     @classmethod
-    @delegates(TaggerOptions, keep=True)
+    @takes(from_source, TaggerOptions, but=_NOT_FOR_WORDS)
     def from_files(cls, paths: PathLike | Iterable[PathLike], tok: object, **kwargs: Any) -> "TaggerDataLoaders":
-        "From CoNLL files, tables and JSON files, folders and glob patterns."
+        """From CoNLL files, tables and JSON files, folders and glob patterns.
+
+        >>> dls = TaggerDataLoaders.from_files("train.conll", "distilbert/distilroberta-base", valid="dev.conll")
+        """
         return cls.from_source(Paths.of(paths), tok, **kwargs)
 
     @classmethod
-    @delegates(TaggerOptions, keep=True)
+    @takes(from_source, TaggerOptions, but=_NOT_FOR_WORDS)
     def from_df(cls, df: pd.DataFrame, tok: object, **kwargs: Any) -> "TaggerDataLoaders":
-        "From a pandas DataFrame."
+        """From a pandas DataFrame.
+
+        >>> dls = TaggerDataLoaders.from_df(df, tok, text_col="word", label_col="tag", sentence_col="sentence")
+        """
         return cls.from_source(df, tok, **kwargs)
 
     @classmethod
-    @delegates(TaggerOptions, keep=True)
+    @takes(from_source, TaggerOptions, but=_NOT_FOR_WORDS)
     def from_dataset(cls, dataset: object, tok: object, **kwargs: Any) -> "TaggerDataLoaders":
-        "From a Hugging Face `Dataset`, or a `DatasetDict` with its own validation set."
+        """From a Hugging Face `Dataset`, or a `DatasetDict` with its own validation set.
+
+        >>> dls = TaggerDataLoaders.from_dataset(load_dataset("org/name"), tok, label_col="ner_tags")
+        """
         return cls.from_source(dataset, tok, **kwargs)
 
     def options_with(self, changes: dict[str, object]) -> TaggerOptions:

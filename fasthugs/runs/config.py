@@ -6,6 +6,7 @@
 __all__ = ['resolved_config', 'config_text']
 
 # %% ../../nbs/runs/config.ipynb #9196eaa7
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ from ..model.presets import preset_named
 from ..options import CONFIG_FORMAT, names
 from .identity import weights_sample
 from .settings import RunSettings
+from ..text.storage.hub_datasets import origin_of
 from ..text.vocabulary.vocab import Vocab
 
 if TYPE_CHECKING:
@@ -68,6 +70,16 @@ def _given_in_python(learn: "EncoderLearner") -> list[str]:
     return [name for name, is_given in found.items() if is_given]
 
 
+def _hub_entries(data: list[str] | None, valid: list[str] | None) -> dict[str, object]:
+    "A fetched dataset by its name, which outlasts its file in the cache."
+    if not data or not (origin := origin_of(data[-1])):
+        return {}
+    entries = {"data": data[:-1], **asdict(origin)}
+    if valid and len(valid) == 1 and (other := origin_of(valid[0])) and replace(other, split=origin.split) == origin:
+        entries |= {"valid": None, "valid_split": other.split}
+    return entries
+
+
 def resolved_config(learn: "EncoderLearner", settings: RunSettings) -> dict[str, object]:
     "Every setting of a run as it turned out."
     dl, origin, options = learn.dls.train, learn.model.origin, options_of(learn.dls)
@@ -99,6 +111,7 @@ def resolved_config(learn: "EncoderLearner", settings: RunSettings) -> dict[str,
     }
     if options.valid is None and getattr(getattr(dl.dataset, "documents", None), "held_out", None):
         config["valid"] = ...
+    config |= _hub_entries(config["data"], options.valid)
     config |= dict.fromkeys(_given_in_python(learn), ...)
     return {name: _as_builtin(value) for name, value in config.items()}
 

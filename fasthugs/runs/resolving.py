@@ -11,21 +11,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fasthugs.devices.choice import choose_precision
+from fasthugs.runs.applying import OPT_FUNCS
+from fasthugs.runs.checkpoints import CheckpointFolder
 from fasthugs.runs.earlier import as_it_began
+from fasthugs.runs.planning.batch_size import with_batch_size
+from fasthugs.runs.planning.learning_rate import found_lr
 from fasthugs.runs.settings import CONTINUED, FROM_SCRATCH, RunSettings, in_seconds
-from fasthugs.train.muon import Muon
-from fasthugs.train.optimizer import AdamW
 
 if TYPE_CHECKING:
     from fasthugs.learner.encoder import EncoderLearner
 
 # %% ../../nbs/runs/resolving.ipynb #1a7f8c69
-OPT_FUNCS = {"adamw": AdamW, "muon": Muon}
-
-
-def resolved_settings(learn: "EncoderLearner", settings: RunSettings, folder: Path) -> RunSettings:
+def _with_defaults(learn: "EncoderLearner", settings: RunSettings) -> RunSettings:
     "`settings` with every default filled in: the objective's, then the learner's, then the recipe's."
-    settings = as_it_began(learn, settings, folder)
     defaults = {"epochs": 1} | learn.objective.defaults(learn.model, learn.dls)
     if settings.steps or settings.time_limit:
         del defaults["epochs"]
@@ -45,3 +43,19 @@ def resolved_settings(learn: "EncoderLearner", settings: RunSettings, folder: Pa
         device=str(settings.device),
         time_limit=settings.time_limit and in_seconds(settings.time_limit),
     )
+
+# %% ../../nbs/runs/resolving.ipynb #eed9542c
+def resolved_settings(
+    learn: "EncoderLearner", settings: RunSettings, folder: Path | None, writes: bool = True
+) -> RunSettings:
+    "`settings` with nothing left open, for the run in `folder`. Only if it `writes` is a plot left there."
+    settings = _with_defaults(learn, as_it_began(learn, settings, folder) if folder else settings)
+    finds_size, finds_lr = learn.dls.train.finds_max_tokens, settings.lr == "find"
+    if not (finds_size or finds_lr) or not len(learn.dls.train):  # `fit` says what is wrong with an empty loader
+        return settings
+    began = learn.ranks.lead(CheckpointFolder(folder).identity) if folder else {}
+    if finds_size:
+        settings = with_batch_size(learn, settings, began)
+    if finds_lr:
+        settings = replace(settings, lr=began.get("lr") or found_lr(learn, settings, folder if writes else None))
+    return settings

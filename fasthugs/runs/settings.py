@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal
 
 from ..errors import FasthugsError
 from ..options import MOST_PROCESSES, check_choice, check_counts, check_range, check_whole, option
@@ -44,7 +44,11 @@ class RunSettings:
         None, "such as 90m or 2h: the run's length, or beside steps or epochs a pause", str | float
     )
     optimizer: str | None = option(None, "'adamw' or 'muon' (default: adamw, or muon from random weights)")
-    lr: Any = option(None, "peak learning rate (default: 5e-5, or from random weights by the model's width)", float)
+    lr: Any = option(
+        None,
+        "peak learning rate, or 'find' (default: 5e-5, or from random weights by the model's width)",
+        float | Literal["find"],
+    )
     wd: float | None = option(None, "weight decay (default: 0.01)")
     schedule: str | None = option(None, "'linear', 'cosine' or 'wsd' (default: linear, or wsd from random weights)")
     warmup: float | None = option(None, "a share of the run, or from 1 up a number of steps (default: 0.06, or 0.1)")
@@ -86,9 +90,8 @@ class RunSettings:
         )
         check_counts(**{name: getattr(self, name) for name in counts})
         check_whole(1, MOST_PROCESSES, hogwild=self.hogwild)
-        check_range(
-            0, ends="(]", save_minutes=self.save_minutes, lr=None if isinstance(self.lr, slice | list) else self.lr
-        )
+        is_number = not isinstance(self.lr, slice | list) and not (isinstance(self.lr, str) and self.lr == "find")
+        check_range(0, ends="(]", save_minutes=self.save_minutes, lr=self.lr if is_number else None)
         check_range(0, wd=self.wd, warmup=self.warmup, clip=self.clip)
         check_range(0, 1, "[)", label_smoothing=self.label_smoothing, prune=self.prune)
         check_choice("schedule", self.schedule or "linear", SCHEDULES)

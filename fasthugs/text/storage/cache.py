@@ -172,10 +172,10 @@ def list_cache(cache_dir: PathLike | None = None) -> list[TokenStore]:
 
 
 def clear_cache(cache_dir: PathLike | None = None) -> int:
-    "Delete the cached stores, and nothing else in the folder; returns the bytes freed."
+    "Delete the cached stores and datasets, and nothing else in the folder; returns the bytes freed."
     freed = 0
     for path in sorted(cache_folder(cache_dir).glob("*")):
-        if name := re.fullmatch(r"\.?(store-[0-9a-f]{32})(\.partial|\.old)?", path.name):
+        if name := re.fullmatch(r"\.?((?:store|dataset)-[0-9a-f]{32})(\.partial|\.old)?", path.name):
             lock = _lock(path.with_name(name[1]))  # which is held while a store is being built
             with writing_to(path.parent), suppress(Timeout), lock.acquire(blocking=False):
                 freed += sum(file.stat().st_size for file in path.iterdir())
