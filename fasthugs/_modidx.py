@@ -1172,6 +1172,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                          'fasthugs/objectives/tagger_model.py'),
                                                   'fasthugs.objectives.tagger_model.EntityScore.reset': ( 'objectives/tagger_model.html#entityscore.reset',
                                                                                                           'fasthugs/objectives/tagger_model.py'),
+                                                  'fasthugs.objectives.tagger_model.EntityScore.size_for': ( 'objectives/tagger_model.html#entityscore.size_for',
+                                                                                                             'fasthugs/objectives/tagger_model.py'),
                                                   'fasthugs.objectives.tagger_model.EntityScore.value': ( 'objectives/tagger_model.html#entityscore.value',
                                                                                                           'fasthugs/objectives/tagger_model.py'),
                                                   'fasthugs.objectives.tagger_model.TagHead': ( 'objectives/tagger_model.html#taghead',

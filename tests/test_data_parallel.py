@@ -59,7 +59,7 @@ def test_two_ranks_give_the_weights_of_accumulating_two(checkpoint, two_ranks, n
 
 def test_a_tagger_on_two_ranks_is_that_of_one(checkpoint, two_ranks):
     alone = ranks.tagger(checkpoint, ranks=1)
-    for found in two_ranks:
+    for found in two_ranks[0]:
         torch.testing.assert_close(found["tagger"], alone, atol=1e-4, rtol=0)
 
 

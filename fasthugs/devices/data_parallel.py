@@ -120,6 +120,8 @@ class DataParallel(Placement):
                         f"The metric {metric.name} cannot be summed over ranks; "
                         "give a function, or a Metric with `total` and `count`."
                     )
+                if hasattr(metric, "size_for"):  # its total grows with the data, of which this rank may have had none
+                    metric.size_for(self.learn.dl)
                 total = torch.as_tensor(metric.total, dtype=torch.float64)
                 *sums, metric.count = self.ranks.total(*total.flatten().tolist(), metric.count)
                 metric.total = total.new_tensor(sums).view_as(total) if total.ndim else sums[0]

@@ -91,9 +91,13 @@ class EntityScore(Metric):
         self.dl: TaggedDL | None = None
         self.total, self.count = torch.zeros(0, dtype=torch.float64), 0
 
-    def accumulate(self, learn: "EncoderLearner") -> None:
+    def size_for(self, dl: TaggedDL) -> None:
+        "Make room for a guess at each word of `dl`, unless that is done."
         if self.dl is None:
-            self.dl, self.total = learn.dl, torch.zeros(len(learn.dl.store.answers), dtype=torch.float64)
+            self.dl, self.total = dl, torch.zeros(len(dl.store.answers), dtype=torch.float64)
+
+    def accumulate(self, learn: "EncoderLearner") -> None:
+        self.size_for(learn.dl)
         words, logits = word_logits(learn)
         self.total[words] = logits.argmax(1).double() + 1
         self.count += len(words)
