@@ -1,9 +1,11 @@
 """The loader alone beside the peer's, and what the loop and callbacks add to a step of the smallest model.
 
 python benchmarks/overheads.py --corpus wikipedia.jsonl
+python benchmarks/overheads.py --corpus wikipedia.jsonl --logging
 """
 
 import argparse
+import os
 import time
 from collections import Counter
 from statistics import median
@@ -17,7 +19,7 @@ from speed import write_model
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 
-from fasthugs.lm import MLMDataLoaders, ShuffledSortedDL, read_documents
+from fasthugs.lm import Callback, MLMDataLoaders, ShuffledSortedDL, read_documents
 from fasthugs.model.deferred import DeferredLogits
 from fasthugs.objectives.masked_model import MLMModel
 from fasthugs.train.optimizer import AdamW
@@ -81,13 +83,56 @@ def loop_share(job: Job) -> None:
     print(f"The loop and callbacks: {1 - sum(shares.values()):.1%}")
 
 
+def logging_share(job: Job, report_to: list[str], folder: str) -> None:
+    "What a step spends in the callbacks that log and report, with all that they have held back sent at the end."
+    learn, spent, marks, call = our_learner(job), Counter(), [], Callback.__call__
+
+    def timed_call(callback, event):
+        began = time.perf_counter()
+        result = call(callback, event)
+        spent[type(callback).__module__.startswith("fasthugs.runs.reports.")] += time.perf_counter() - began
+        return result
+
+    class Mark(Callback):
+        order, run_valid = 99, False
+
+        def after_step(self):
+            if (step := self.learn.state.step) in (5, job.steps):
+                began = time.perf_counter()
+                self.learn.run_log._flush()
+                self.learn.run_log.tracking._send()
+                spent[True] += time.perf_counter() - began
+                marks.append((step, time.perf_counter(), spent[True]))
+                assert list(self.learn.run_log.tracking.trackers) == report_to, "a tracker has failed"
+
+    with patch.object(Callback, "__call__", timed_call):
+        learn.pretrain(
+            folder, steps=job.steps, optimizer="adamw", train_mlm_probability=0.15, report_to=report_to, cbs=Mark
+        )
+    steps, seconds, logging = (last - first for first, last in zip(*marks))
+    name, step_ms, logging_ms = " + ".join(["the log", *report_to]), seconds / steps * 1e3, logging / steps * 1e3
+    print(f"{name:<42}{logging_ms:5.2f} ms of a step of {step_ms:.0f} ms: {logging / seconds:.2%}")
+
+
+def keep_trackers_local(folder: str) -> None:
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", WANDB_DIR=folder)
+    os.environ.update(MLFLOW_TRACKING_URI=f"sqlite:///{folder}/mlflow.db", MLFLOW_DISABLE_TELEMETRY="true")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--corpus", required=True)
     parser.add_argument("--offline", action="store_true", help="train the tokenizer on the corpus")
+    parser.add_argument("--logging", action="store_true", help="measure the log and each tracker instead")
+    parser.add_argument("--steps", type=int, default=150, help="for each of those")
     args = parser.parse_args()
     print(machine())
     with TemporaryDirectory() as folder:
         write_model("bert-2x128", folder, args.corpus, args.offline)
-        loaders(job := Job(args.corpus, folder, tokens=4096, steps=45))
-        loop_share(job)
+        if args.logging:
+            keep_trackers_local(folder)
+            for number, names in enumerate([[], ["tensorboard"], ["wandb"], ["mlflow"]]):
+                logging_share(Job(args.corpus, folder, tokens=4096, steps=args.steps), names, f"{folder}/run-{number}")
+        else:
+            loaders(job := Job(args.corpus, folder, tokens=4096, steps=45))
+            loop_share(job)

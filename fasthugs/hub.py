@@ -9,8 +9,9 @@ __all__ = ['ENSEMBLE_FORMAT', 'without_weight_bars', 'members_of', 'Hub', 'usabl
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -88,12 +89,54 @@ def _is_run(folder: Path) -> bool:
     return any(marker(folder, kind).is_file() for kind in ("run", "runs")) and not (folder / "config.json").exists()
 
 
+def checkpoint_steps(run: Path) -> list[int]:
+    "The steps at which `run` has a checkpoint, in order."
+    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in run.glob("checkpoints/step-*"))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def last_export(run: Path) -> dict[str, int]:
+    "The run's `step` when `model/` was written, and its `weights_step`; empty where that was not recorded."
+    with suppress(OSError, ValueError, KeyError):
+        return json.loads(marker(run, "run").read_bytes())["model"] if any(run.glob("model/*.safetensors")) else {}
+    return {}
+
+
 def checkpoint_at(name: PathLike) -> str:
     "The name or folder that transformers is to load for `name`."
     name = os.path.expanduser(name)
-    return str(Path(name) / "model") if name and _is_run(Path(name)) else name
+    if not (name and _is_run(run := Path(name))):
+        return name
+    newest = max(checkpoint_steps(run), default=0)
+    exported = last_export(run).get("step", newest if any(run.glob("model/*.safetensors")) else 0)
+    return str(run / "checkpoints" / f"step-{newest:08d}" if newest > exported else run / "model")
 
-# %% ../nbs/hub.ipynb #87260add
+# %% ../nbs/hub.ipynb #e16fb2be
+def _check_exists(path: Path) -> None:
+    if path.exists():
+        return
+    if path.name == "model" and _is_run(path.parent):
+        others = "its folder for the newest checkpoint" if checkpoint_steps(path.parent) else "another model"
+        raise MissingFileError(f"{path.parent} holds no model/ yet; finish its run, or give {others}.")
+    if path.parent.name == "checkpoints" and _is_run(run := path.parent.parent):
+        left = ", ".join(f"step-{step:08d}" for step in checkpoint_steps(run)) or "none"
+        raise MissingFileError(
+            f"There is no checkpoint {path}; {run} now has {left}. A run removes older ones; copy one to keep it."
+        )
+
+
+def _is_checkpoint(path: Path) -> bool:
+    return all((path / name).is_file() for name in ("manifest.json", "state.json"))
+
+
+NOTES_KEY = "fasthugs"
+
+
+def notes_in(config: PretrainedConfig) -> dict:
+    "What fasthugs noted in the config of a model that it saved."
+    return notes if isinstance(notes := getattr(config, NOTES_KEY, None), dict) else {}
+
+# %% ../nbs/hub.ipynb #8400a25a
 ENSEMBLE_FORMAT = 1
 
 
@@ -117,16 +160,23 @@ class Hub:
 
     def load(self, auto_class: Any, name: PathLike, what: str, **kwargs: Any) -> Any:
         "`auto_class.from_pretrained(name)`, where `what` names the thing in an error."
-        name = checkpoint_at(name)
-        if (path := Path(name)).name == "model" and _is_run(path.parent) and not path.exists():
-            raise MissingFileError(f"{path.parent} holds no model/ yet; finish its run, or give another model.")
+        asked, name = os.path.expanduser(name), checkpoint_at(name)
+        _check_exists(path := Path(name))
+        if (is_checkpoint := _is_checkpoint(path)) and not (path / "config.json").exists():
+            from fasthugs.released.checkpoints import as_stock_folder
+
+            name = str(as_stock_folder(path, self))
         name = next(iter(members_of(name)), name)  # which share a tokenizer and an architecture
         given = {key: value for key, value in vars(self).items() if value is not None}
         try:
             with without_weight_bars():
-                return auto_class.from_pretrained(name, **given, **kwargs)
+                loaded = auto_class.from_pretrained(name, **given, **kwargs)
         except Exception as error:  # each file format and HTTP client raises types of its own
+            _check_exists(path)
             raise _explain(name, what, error) from error
+        if is_checkpoint and what == "tokenizer":  # its model loads after the tokenizing, when there may be a newer
+            loaded.name_or_path = asked
+        return loaded
 
     def config(self, name: PathLike) -> Any:
         "The model configuration at `name`."

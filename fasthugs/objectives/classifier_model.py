@@ -32,7 +32,9 @@ class ClassifierModel(WrappedModel):
 
     @property
     def usage(self) -> Usage:
-        return Usage("classifier", "text-classification", '"Some text.", truncation=True')
+        given = '{"text": "Some text.", "text_pair": "Another."}' if self.pairs else '"Some text."'
+        every_label = ", top_k=None" * (self.labels.kind == "multi")
+        return Usage("classifier", "text-classification", f"{given}, truncation=True{every_label}")
 
     def average(self, outputs: Tensor) -> Tensor:
         return averaged(outputs, self.labels.kind)

@@ -32,6 +32,7 @@ MOVED_MODULES = {
 
 # %% ../../nbs/released/table.ipynb #2c1f3aa2
 MOVED_NAMES = {
+    "model.export": dict.fromkeys(["library_versions", "model_card"], "model.saving.card"),
     "data.loader": {"Batch": "data.loader:Tensors"},
     "model.ensemble": {"averaged": "model.wrapper"},
     "model.loading": {"load_model": "released.retired"},

@@ -7,9 +7,9 @@ __all__ = ['CheckpointFolder', 'Checkpointing']
 
 # %% ../../nbs/runs/checkpoints.ipynb #358b7552
 import json
-import re
 import shutil
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -20,9 +20,12 @@ from filelock import FileLock, Timeout
 
 from ..errors import FasthugsError, warn
 from ..folders import PathLike, claim, recovered, writing_to
+from ..hub import checkpoint_steps
+from ..model.saving.description import description
 from ..options import check_counts
 from .generators import generator_states, set_generator_states
 from .identity import check_same_run, identity_of
+from .reports.results import named_columns
 from fasthugs.runs.snapshot import (
     Checkpoint,
     DamagedCheckpointError,
@@ -50,9 +53,7 @@ class CheckpointFolder:
         "The steps that have a checkpoint, in order."
         for old in self.path.glob(".step-*.old"):
             recovered(self.path / old.stem[1:])
-        return sorted(
-            int(match[1]) for path in self.path.glob("step-*") if (match := re.fullmatch(r"step-(\d+)", path.name))
-        )
+        return checkpoint_steps(self.path.parent)
 
     def identity(self) -> dict[str, Any]:
         "The settings that the checkpoints were made with, without the cost of verifying one; empty if there are none."
@@ -91,6 +92,7 @@ class Checkpointing(RunCallback):
     "Saves the run in `folder` every `steps` steps or `minutes` minutes, and resumes it from there."
 
     order = Order.CHECKPOINT
+    stock_files: Mapping[str, bytes] = {}  # with which a checkpoint loads as a model
 
     def __init__(
         self,
@@ -120,6 +122,8 @@ class Checkpointing(RunCallback):
         )
         if found := learn.ranks.lead(self._open):  # so the other ranks need not see the folder
             self._resume(*found)
+        notes = {"columns": named_columns(learn.dls), "max_seq_len": learn.dls.train.max_seq_len}
+        self.stock_files = {} if learn.ranks.rank else description(learn.model, notes)
 
     def _open(self) -> tuple[dict[str, Any], Weights] | None:
         self._lock()
@@ -184,7 +188,8 @@ class Checkpointing(RunCallback):
             "optimizer": learn.opt.state_dict(),
             "generators": generator_states(learn.device),
         }
-        write_checkpoint(self.saved.at(state.step), learn.hf_model, content)
+        spare_weights = learn.model.origin.spare_weights
+        write_checkpoint(self.saved.at(state.step), learn.hf_model, content, self.stock_files, spare_weights)
         with writing_to(self.folder):
             self.saved.prune(state.step, self.keep, state.best_step)
         self.saved_step, self.saved_at = state.step, time.monotonic()

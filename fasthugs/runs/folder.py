@@ -6,8 +6,6 @@
 __all__ = ['RunFolder']
 
 # %% ../../nbs/runs/folder.ipynb #8c71a7d5
-import json
-from contextlib import suppress
 from pathlib import Path
 
 from fastai.callback.core import TrainEvalCallback
@@ -15,20 +13,17 @@ from fastai.learner import Recorder
 
 from ..errors import FasthugsError
 from ..folders import marker, replace_text, write_json
-from ..model.export import library_versions
+from ..hub import last_export
+from ..model.saving.card import library_versions
 from .checkpoints import CheckpointFolder
 from .config import EARLIER_TRAINING, config_text, is_plain
+from .reports.log_files import read_metrics
+from .reports.plots import WATCHED
+from .reports.results import data_for_card, results_for_card
 from ..train.callbacks import RunCallback
 from ..train.order import Order
 
 # %% ../../nbs/runs/folder.ipynb #6c3ec031
-def _last_export(folder: Path) -> dict[str, int]:
-    "The run's step when `model/` was written, and the step of its weights; empty where that was not recorded."
-    with suppress(OSError, ValueError, KeyError):
-        return json.loads(marker(folder, "run").read_bytes())["model"] if _has_model(folder) else {}
-    return {}
-
-
 def _has_model(folder: Path) -> bool:
     return any((folder / "model").glob("*.safetensors"))
 
@@ -36,7 +31,7 @@ def _has_model(folder: Path) -> bool:
 def check_model_is_safe(folder: Path) -> None:
     "Refuse to start in a run's folder whose checkpoints no longer lead to its model."
     newest = max(CheckpointFolder(folder).steps(), default=0)
-    if _has_model(folder) and newest < _last_export(folder).get("step", 1):
+    if _has_model(folder) and newest < last_export(folder).get("step", 1):
         raise replacing_error(folder / "model")
 
 
@@ -91,12 +86,12 @@ class RunFolder(RunCallback):
         learn = self.learn
         if learn.ranks.rank:
             return
-        learn.live.seconds_to_finish["export"] = 0.2 + learn.live.seconds_to_finish["checkpoint"] / 2
+        learn.live.seconds_to_finish["export"] = 0.5 + learn.live.seconds_to_finish["checkpoint"] / 2
         foreign = [cb for cb in learn.cbs if not type(cb).__module__.startswith("fasthugs.")]
         if any(not isinstance(cb, TrainEvalCallback | Recorder) for cb in foreign):
             self.resolved["callbacks"] = ...
         replace_text(self.folder / "config.yml", config_text(self.resolved))
-        export = _last_export(self.folder)
+        export = last_export(self.folder)
         self._write_marker(export if export.get("step", 0) <= learn.state.step else {})  # else being overwritten
         train = learn.dls.train
         sizes = f"{learn.hf_model.num_parameters():,} parameters on {train.n:,} rows ({len(train):,} batches an epoch)"
@@ -135,9 +130,13 @@ class RunFolder(RunCallback):
                 if self.resolved.get(name) is not None and is_plain(self.resolved[name])
             }
             learn.facts |= {"steps": state.step, "tokens": state.tokens, "weights from step": step}
-            learn.facts |= state.best_metrics if step == state.best_step else state.metrics
+            figures = state.best_metrics if step == state.best_step else state.metrics
+            learn.facts |= {name: value for name, value in figures.items() if not name.startswith(WATCHED)}
+            learn.facts |= data_for_card(learn.dls)
+            if learn.ranks.rank == 0 and (log := self.folder / "metrics.jsonl").exists():
+                learn.facts |= results_for_card(read_metrics(log), step)
             export = {"step": state.step, "weights_step": step}
-            is_written = learn.live.was_finished and _last_export(self.folder) == export
+            is_written = learn.live.was_finished and last_export(self.folder) == export
             if not is_written and learn.ranks.rank == 0:  # else it may hold the user's edits
                 learn.save_pretrained(self.folder / "model")
                 self._write_marker(export)

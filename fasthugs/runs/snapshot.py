@@ -77,7 +77,13 @@ def _checksum(path: Path) -> int:
     return checksum
 
 
-def write_checkpoint(folder: Path, model: nn.Module, state: dict[str, Any]) -> None:
+def write_checkpoint(
+    folder: Path,
+    model: nn.Module,
+    state: dict[str, Any],
+    files: Mapping[str, bytes] | None = None,  # these two make it a stock folder, and resuming needs neither
+    spare_weights: Weights | None = None,
+) -> None:
     "Write the checkpoint `folder`, whole or not at all."
     weights = {name: weight.detach().cpu().contiguous() for name, weight in distinct_weights(model).items()}
     if bad := next((name for name, weight in weights.items() if not weight.sum().isfinite()), None):
@@ -86,9 +92,12 @@ def write_checkpoint(folder: Path, model: nn.Module, state: dict[str, Any]) -> N
     with new_folder(folder) as partial:
         write_json(partial / "state.json", _pack(state, tensors))
         save_file(tensors, partial / "state.safetensors")
-        save_file(weights, partial / "model.safetensors", metadata={"format": "pt"})
+        save_file((spare_weights or {}) | weights, partial / "model.safetensors", metadata={"format": "pt"})
         checksums = {file.name: _checksum(file) for file in sorted(partial.iterdir())}
         write_json(partial / "manifest.json", {"format": CHECKPOINT_FORMAT, "crc32": checksums})
+        for name, content in (files or {}).items():
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            (partial / name).write_bytes(content)
 
 
 class Checkpoint:

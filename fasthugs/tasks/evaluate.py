@@ -12,13 +12,17 @@ from typing import Any
 import pandas as pd
 
 from ..data.loader import default_length
+from ..data.options import BatchOptions, MaskOptions
 from ..data.recipes import check_paths, pop_hub
 from ..errors import FasthugsError, warn
 from ..folders import PathLike
+from ..hub import Hub
 from ..learner.helpers import ValidationBar
-from .saved import load_pretrained
+from ..signatures import takes
+from .saved import FOR_TRAINING, load_pretrained, remembered_columns
 from .scores import pseudo_perplexity
 from ..text.reading.labels import Labels
+from ..text.reading.options import LabelOptions
 from ..text.reading.tags import Tags
 from ..text.vocabulary.vocab import Vocab
 
@@ -34,24 +38,33 @@ def _readable_again(source: Any) -> Any:
     return list(source) if isinstance(source, Iterator) else source
 
 
+@takes(load_pretrained, BatchOptions, MaskOptions, LabelOptions, Hub, but=FOR_TRAINING)
 def evaluate(model: PathLike, source: Any, pseudo: bool = False, **options: Any) -> dict[str, float]:
-    "The metrics of the checkpoint `model` on all of `source`; `pseudo` adds the pseudo-perplexity, which is slow."
+    """The metrics of `model` on all of `source`; `pseudo` adds the pseudo-perplexity, which is slow.
+
+    >>> evaluate("runs/med", "held-out.csv")["loss"]
+    """
     check_paths(source := _readable_again(source) if pseudo else source)
     learn = load_pretrained(model, **options)
     metrics = measured(learn, learn.dls.test_dl(source))
     return metrics | ({"pseudo_perplexity": pseudo_perplexity(learn, source)} if pseudo else {})
 
 # %% ../../nbs/tasks/evaluate.ipynb #0702320e
+@takes(evaluate, BatchOptions, MaskOptions, LabelOptions, Hub, but=FOR_TRAINING)
 def compare_models(models: Sequence[PathLike], source: Any, **options: Any) -> pd.DataFrame:
-    "What `evaluate` gives for each of `models`, a row each."
+    """What `evaluate` gives for each of `models`, a row each.
+
+    >>> compare_models(["distilbert/distilroberta-base", "runs/med"], "held-out.csv")
+    """
     if isinstance(models, str) or not models:
         raise FasthugsError("models is not a list of models; give one with names or folders.")
     check_paths(source := _readable_again(source))
     vocabs = [Vocab(model, pop_hub(dict(options))) for model in models]
-    config = vocabs[0].hub.config(models[0])
+    config, *_ = configs = [vocab.hub.config(model) for vocab, model in zip(vocabs, models)]
     if not (Labels.in_config(config) or Tags.in_config(config)):
         if others := [vocab.name for vocab in vocabs if vocab.fingerprint != vocabs[0].fingerprint]:
             warn(f"The tokenizers of {models[0]} and {others[0]} differ, so their figures per token do not compare.")
+        options |= next(filter(None, (remembered_columns(each, options) for each in configs)), {})  # one text for all
         limits = [options.get("max_tokens"), *(vocab.max_length for vocab in vocabs)]
         options["max_seq_len"] = options.get("max_seq_len") or default_length(*limits)
     index = pd.Index(list(map(str, models)), name="model")

@@ -6,30 +6,65 @@
 __all__ = ['load_pretrained']
 
 # %% ../../nbs/tasks/saved.ipynb #fcc6e399
+from collections.abc import Mapping
 from typing import Any
+
+from transformers import PretrainedConfig
 
 from ..data.factories import MLMDataLoaders
 from ..data.labelled import ClassifierDataLoaders
+from ..data.options import BatchOptions, MaskOptions
 from ..data.recipes import NO_SOURCE, pop_hub
 from ..data.tagged import TaggerDataLoaders
 from ..devices.choice import choose_device
 from ..folders import PathLike
+from ..hub import Hub, notes_in
 from ..objectives.classification import classifier_learner
 from ..objectives.masked import mlm_learner
 from ..objectives.tagging import tagger_learner
+from ..signatures import takes
+from ..text.reading.columns import OneOf, Remembered
 from ..text.reading.labels import Labels
+from ..text.reading.options import LabelOptions
 from ..text.reading.tags import Tags
 from ..text.vocabulary.vocab import Vocab
 
-# %% ../../nbs/tasks/saved.ipynb #602801ca
+# %% ../../nbs/tasks/saved.ipynb #ed4c0e5a
+FOR_TRAINING = ("valid", "valid_pct", "dedupe", "allow_overlap")
+
+
+def remembered_columns(config: PretrainedConfig, given: Mapping[str, object]) -> dict[str, object]:
+    "The reading options that a model's `config` notes, less those that are `given` another way."
+    is_given = {name for name, value in given.items() if value is not None}
+    is_given |= {"label_sep"} if is_given & {"label_col", "label_kind"} else set()
+    columns = {name: value for name, value in notes_in(config).get("columns", {}).items() if name not in is_given}
+    if Tags.in_config(config):
+        return {name: columns[name][0] for name in columns.keys() & {"text_col", "label_col", "sentence_col"}}
+    known = ("text_col", "label_col", "label_sep") if (is_classifier := Labels.in_config(config)) else ("text_col",)
+    columns = {name: columns[name] for name in known if name in columns}  # another library may have changed the head
+    if texts := columns.get("text_col", [])[: 1 if "pair_col" in is_given else 2]:
+        columns["text_col"] = tuple(texts if is_classifier and len(texts) == 2 else map(Remembered, texts))
+    if len(labels := columns.get("label_col", ())) == 1:
+        columns["label_col"] = OneOf(labels[0], "label")
+    return columns
+
+# %% ../../nbs/tasks/saved.ipynb #36bc7dc5
+@takes(BatchOptions, MaskOptions, LabelOptions, Hub, but=FOR_TRAINING)
 def load_pretrained(model: PathLike, device: Any = "auto", **options: Any) -> Any:
-    "The learner of a masked language model, a classifier, a tagger or an ensemble; `options` are the factories'."
+    """A learner without data for a masked language model, a classifier, a tagger or an ensemble.
+
+    `model` is a name on the Hub, a folder, the folder of a run, or one of its `checkpoints/step-*`.
+
+    >>> load_pretrained("runs/med").fill_mask("The patient was given <mask>.")
+    """
     vocab, device = Vocab(model, pop_hub(options)), choose_device(device)
     config = vocab.hub.config(model)
+    options |= remembered_columns(config, options)
     if not (outputs := Labels.in_config(config) or Tags.in_config(config)):
         return mlm_learner(MLMDataLoaders.from_source(NO_SOURCE, vocab, device=device, **options))
-    if vocab.max_length:  # the export's tokenizer knows where training cut the texts
-        options.setdefault("max_seq_len", min(vocab.tok.model_max_length, vocab.max_length))
+    if vocab.max_length:  # an export's tokenizer knows where training cut the texts, and a checkpoint's config
+        cut_at = notes_in(config).get("max_seq_len", vocab.tok.model_max_length)
+        options.setdefault("max_seq_len", min(cut_at, vocab.max_length))
     if isinstance(outputs, Tags):
         return tagger_learner(TaggerDataLoaders.from_source(NO_SOURCE, vocab, ".", device, outputs.names, **options))
     if outputs.kind == "multi":

@@ -65,14 +65,20 @@ def _scored(learn: Any, source: Any, reading: ReadingLog) -> Iterable[tuple[list
 
 
 def pseudo_log_likelihood(learn: Any, texts: str | Iterable[Any]) -> pd.DataFrame:
-    "A row for each of `texts`, with its `log_likelihood` in nats and the number of `tokens` that it is summed over."
+    """A row for each of `texts`, with its `log_likelihood` in nats and the number of `tokens` that it is summed over.
+
+    >>> pseudo_log_likelihood(load_pretrained("runs/med"), ["The patient was given aspirin."])
+    """
     parts = _scored(learn, Texts([texts] if isinstance(texts, str) else texts), ReadingLog(keeps_empty=True))
     frames = [pd.DataFrame(text_columns(part) | {"tokens": n, "log_likelihood": sums}) for part, sums, n in parts]
     return pd.concat(frames or [pd.DataFrame(columns=["text", "tokens", "log_likelihood"])], ignore_index=True)
 
 
 def pseudo_perplexity(learn: Any, source: Any) -> float:
-    "e to the power of the mean loss over all the tokens of `source`, which is read as the learner's own data are."
+    """e to the power of the mean loss over all the tokens of `source`, which is read as the learner's own data are.
+
+    >>> pseudo_perplexity(load_pretrained("runs/med"), "held-out.csv")
+    """
     total = tokens = 0.0
     for _, sums, counts in _scored(learn, source, ReadingLog(options_of(learn.dls))):
         total, tokens = total + sums.sum(), tokens + counts.sum()

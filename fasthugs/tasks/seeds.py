@@ -15,6 +15,7 @@ import torch
 from fastai.data.core import DataLoaders
 
 from ..data.labelled import ClassifierDataLoaders
+from ..data.options import ClassifierOptions, TaggerOptions
 from ..data.recipes import reseeded
 from ..data.tagged import TaggerDataLoaders
 from ..devices.placement import move_keeping_ties
@@ -30,6 +31,7 @@ from ..rank import is_leader
 from ..runs.checkpoints import CheckpointFolder
 from ..runs.folder import replacing_error
 from ..runs.settings import RunSettings
+from ..signatures import takes
 from .evaluate import measured
 from ..text.writing import write_table
 
@@ -55,6 +57,7 @@ def _claimed(out: PathLike) -> Path:
     return claim(out, "runs") if is_leader() else Path(out).expanduser()
 
 
+@takes(RunSettings)
 def train_ensemble(
     make_learner: Callable[..., Any],  # from loaders to a new learner, such as `mlm_learner` or a `partial` of it
     dls: Any,
@@ -62,7 +65,10 @@ def train_ensemble(
     members: int = 3,
     **settings: Any,  # those of `fit_run`, for each member
 ) -> Any:
-    "Train `members` models with seeds of their own, save them as `out/model`, and return their learner."
+    """Train `members` models with seeds of their own, save them as `out/model`, and return their learner.
+
+    >>> learn = train_ensemble(classifier_learner, dls, "runs/topics", members=3, epochs=2)
+    """
     check_counts(2, members=members)
     folder, models = _claimed(out), []  # type: ignore[var-annotated]
     check_ours(folder / "model", "ensemble")
@@ -112,6 +118,7 @@ def _compared(
     return pd.DataFrame(rows).drop(columns="seed").groupby("model", sort=False).agg(["mean", "std"])
 
 # %% ../../nbs/tasks/seeds.ipynb #4f0c4e32
+@takes(ClassifierOptions, Hub, RunSettings)
 def compare_classifiers(
     models: Sequence[PathLike],
     source: Any,
@@ -120,10 +127,14 @@ def compare_classifiers(
     test: Any = None,  # a labelled source to measure on, in place of the validation set
     **options: Any,  # those of `ClassifierDataLoaders` and of `fit_run`
 ) -> pd.DataFrame:
-    "Fine-tune each of `models` `seeds` times on one split. Returns each metric's mean and standard deviation."
+    """Fine-tune each of `models` `seeds` times on one split. Returns each metric's mean and standard deviation.
+
+    >>> compare_classifiers(["distilbert/distilroberta-base", "runs/med"], "labelled.csv", "runs/which", seeds=3)
+    """
     return _compared(ClassifierDataLoaders, classifier_learner, models, source, out, seeds, test, **options)
 
 
+@takes(TaggerOptions, Hub, RunSettings)
 def compare_taggers(
     models: Sequence[PathLike],
     source: object,
@@ -132,5 +143,8 @@ def compare_taggers(
     test: object = None,  # a tagged source to measure on, in place of the validation set
     **options: object,  # those of `TaggerDataLoaders` and of `fit_run`
 ) -> pd.DataFrame:
-    "The same for taggers."
+    """Fine-tune each of `models` as a tagger, `seeds` times on one split. Returns means and standard deviations.
+
+    >>> compare_taggers(["distilbert/distilroberta-base", "runs/med"], "train.conll", "runs/which", test="test.conll")
+    """
     return _compared(TaggerDataLoaders, tagger_learner, models, source, out, seeds, test, **options)

@@ -32,6 +32,7 @@ def smoothed(values: np.ndarray) -> np.ndarray:
 
 # %% ../../../nbs/runs/reports/plots.ipynb #6e821403
 WATCHED = "valid_loss_"
+CREATOR = "fasthugs plot"  # stands in each picture's file
 _MOST_POINTS = 1000
 
 
@@ -48,7 +49,10 @@ class Curve(NamedTuple):
 _STYLES: dict[str, dict[str, object]] = {
     "training": {"linewidth": 1.2, "alpha": 0.6},
     "validation": {"linewidth": 2, "marker": "o", "markersize": 4},
-    "watched": {"linewidth": 1.5, "marker": "s", "markersize": 3, "linestyle": "--"},
+    **{
+        f"watched {number}": {"linewidth": 1.5, "marker": marker, "markersize": 4, "linestyle": line}
+        for number, (marker, line) in enumerate([("s", "--"), ("^", ":"), ("x", "-.")])
+    },
 }
 
 
@@ -60,7 +64,8 @@ def watched_keys(records: Sequence[Record]) -> list[str]:
 def curves_of(records: Sequence[Record], names: Mapping[str, str] | None = None) -> list[Curve]:
     "Training, validation and each watched text, which goes by its stem unless `names` has another for its key."
     kinds = [("loss", "training (smoothed)", "training"), ("valid_loss", "validation", "validation")]
-    kinds += [(key, (names or {}).get(key, key.removeprefix(WATCHED)), "watched") for key in watched_keys(records)]
+    for number, key in enumerate(watched_keys(records)):
+        kinds.append((key, (names or {}).get(key, key.removeprefix(WATCHED)), f"watched {number % 3}"))
     tokens, curves = np.maximum.accumulate([record.get("tokens") or 0 for record in records]), []
     for colour, (key, label, style) in enumerate(kinds):
         losses = np.array([record.get(key) for record in records], float)
@@ -102,11 +107,13 @@ def loss_figure(curves: Sequence[Curve]) -> Figure:
 
 
 @lru_cache(maxsize=1)  # a run's folder and its card mostly get the same picture
-def picture(curves: tuple[Curve, ...], kind: str = "png") -> bytes:
+def picture(curves: tuple[Curve, ...], kind: str) -> bytes:
     "The content of an image file with `curves`."
     with io.BytesIO() as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # in a file's name
-        loss_figure(curves).savefig(file, format=kind, dpi=120)
+        loss_figure(curves).savefig(
+            file, format=kind, dpi=120, metadata={"Creator": CREATOR} if kind in ("png", "svg", "pdf") else None
+        )
         return file.getvalue()
 
 # %% ../../../nbs/runs/reports/plots.ipynb #9a66d7b4

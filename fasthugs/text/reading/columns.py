@@ -47,6 +47,15 @@ class OneOf(str):
         column.names = names
         return column
 
+
+class Remembered(str):
+    "A text column that a model was trained on. A source that lacks it is read as if none were named."
+
+
+def is_remembered(reading: ReadingLog) -> bool:
+    "Whether the text columns are a model's, and not the user's choice."
+    return any(isinstance(column, Remembered) for column in reading.options.columns)
+
 # %% ../../../nbs/text/reading/columns.ipynb #a803a07f
 def _position(column: Column, width: int) -> int | None:
     return int(column) if re.fullmatch(r"[0-9]{1,9}", str(column)) and int(column) < width else None
@@ -73,7 +82,9 @@ def has_text_name(names: Sequence[object], reading: ReadingLog) -> bool:
         return [column for column in columns if _position(column, len(names)) is None]
 
     if wanted := named(reading.options.columns):
-        return all(_matches(names, column) or _matches(names, str(column).split(".")[0]) for column in wanted)
+        is_there = all(_matches(names, column) or _matches(names, str(column).split(".")[0]) for column in wanted)
+        if is_there or not is_remembered(reading):
+            return is_there
     if (labels := named(reading.label_cols)) and all(_matches(names, column) for column in labels):
         return True
     return any(map(_is_usual, names))
@@ -198,10 +209,19 @@ def _are_tagged_words(cells: Sequence[object], labels: Sequence[object]) -> bool
     )
 
 
+def _text_fields(names: Sequence[object], sample: Sample, source: str, reading: ReadingLog) -> list[Field]:
+    try:
+        return [_named_field(names, sample, column, source, "text_col") for column in reading.options.columns]
+    except ColumnError:
+        if is_remembered(reading):
+            return []
+        raise
+
+
 def choose_fields(names: Sequence[object], sample: Sample, source: str, reading: ReadingLog) -> list[Field]:
     "The text field, or the pair of them, and then any labels, given the first rows as `sample`."
     labels = [_named_field(names, sample, column, source, "label_col") for column in reading.label_cols]
-    if texts := [_named_field(names, sample, column, source, "text_col") for column in reading.options.columns]:
+    if texts := _text_fields(names, sample, source, reading):
         for field in set(texts) & set(labels):
             raise ColumnError(
                 f"text_col and label_col both mean the column {names[field.position]!r} of {source}, "
