@@ -6,13 +6,13 @@
 __all__ = ['MLMTokenizer', 'AddSpecialTokens', 'MLMTokensLabels', 'ShuffledSortedDL', 'MLMBlock', 'MLMDataLoaders',
            'read_documents', 'prepare', 'list_cache', 'clear_cache', 'train_tokenizer', 'extend_tokenizer',
            'mlm_learner', 'MLMLearner', 'load_pretrained', 'TrainingState', 'FasthugsError', 'FasthugsWarning',
-           'evaluate', 'compare_models', 'pseudo_log_likelihood', 'pseudo_perplexity', 'ClassifierDataLoaders',
-           'classifier_learner', 'ClassifierLearner', 'compare_classifiers', 'train_ensemble', 'MagnitudePruning',
-           'TaggerDataLoaders', 'tagger_learner', 'TaggerLearner', 'compare_taggers', 'Checkpointing', 'RunLength',
-           'RunLog', 'SafeStep', 'Schedule', 'StopOnSignal', 'TokenAccumulation', 'ValidateEvery', 'Hogwild', 'launch',
-           'PRESETS', 'Objective', 'Batch', 'Output', 'Head', 'objective_learner', 'Datasets', 'DataBlock', 'ColReader',
-           'RandomSplitter', 'fix_html', 'load_learner', 'Callback', 'CSVLogger', 'EarlyStoppingCallback',
-           'GradientClip', 'ReduceLROnPlateau', 'SaveModelCallback', 'ShowGraphCallback']
+           'evaluate', 'compare_models', 'compare_runs', 'pseudo_log_likelihood', 'pseudo_perplexity',
+           'ClassifierDataLoaders', 'classifier_learner', 'ClassifierLearner', 'compare_classifiers', 'train_ensemble',
+           'MagnitudePruning', 'TaggerDataLoaders', 'tagger_learner', 'TaggerLearner', 'compare_taggers',
+           'Checkpointing', 'RunLength', 'RunLog', 'SafeStep', 'Schedule', 'StopOnSignal', 'TokenAccumulation',
+           'ValidateEvery', 'Hogwild', 'launch', 'PRESETS', 'Objective', 'Batch', 'Output', 'Head', 'objective_learner',
+           'Datasets', 'DataBlock', 'ColReader', 'RandomSplitter', 'fix_html', 'load_learner', 'Callback', 'CSVLogger',
+           'EarlyStoppingCallback', 'GradientClip', 'ReduceLROnPlateau', 'SaveModelCallback', 'ShowGraphCallback']
 
 # %% ../nbs/lm.ipynb #1f7cbf8d
 from . import quiet_imports  # noqa: F401
@@ -47,6 +47,7 @@ from .runs.length import RunLength
 from .runs.reports.logs import RunLog
 from .runs.stopping import StopOnSignal, ValidateEvery
 from .tasks.evaluate import compare_models, evaluate
+from .tasks.runs import compare_runs
 from .tasks.saved import load_pretrained
 from .tasks.scores import pseudo_log_likelihood, pseudo_perplexity
 from .tasks.seeds import compare_classifiers, compare_taggers, train_ensemble
@@ -66,7 +67,7 @@ _all_ = [
     MLMTokenizer, AddSpecialTokens, MLMTokensLabels, ShuffledSortedDL, MLMBlock, MLMDataLoaders,
     read_documents, prepare, list_cache, clear_cache, train_tokenizer, extend_tokenizer,
     mlm_learner, MLMLearner, load_pretrained, TrainingState, FasthugsError, FasthugsWarning,
-    evaluate, compare_models, pseudo_log_likelihood, pseudo_perplexity,
+    evaluate, compare_models, compare_runs, pseudo_log_likelihood, pseudo_perplexity,
     ClassifierDataLoaders, classifier_learner, ClassifierLearner, compare_classifiers, train_ensemble, MagnitudePruning,
     TaggerDataLoaders, tagger_learner, TaggerLearner, compare_taggers,
     Checkpointing, RunLength, RunLog, SafeStep, Schedule, StopOnSignal, TokenAccumulation, ValidateEvery,

@@ -37,6 +37,7 @@ website:
           - docs/tagging.md
           - docs/ensembles-and-pruning.md
           - docs/runs.md
+          - docs/results.md
           - docs/devices.md
           - docs/command-line.md
           - docs/run-mlm.md
@@ -47,7 +48,7 @@ website:
         contents:
           - { section: text, contents: [text/reading/*.ipynb, text/vocabulary/*.ipynb, text/storage/*.ipynb, text/*.ipynb] }
           - { section: data, contents: data/*.ipynb }
-          - { section: model, contents: model/*.ipynb }
+          - { section: model, contents: [model/*.ipynb, model/saving/*.ipynb] }
           - { section: train, contents: train/*.ipynb }
           - { section: devices, contents: devices/*.ipynb }
           - { section: runs, contents: [runs/*.ipynb, runs/reports/*.ipynb] }

@@ -35,12 +35,13 @@ from fasthugs.lm import (
     MLMDataLoaders,
     classifier_learner,
     compare_models,
+    compare_runs,
     evaluate,
     load_pretrained,
     mlm_learner,
+    train_ensemble,
 )
 from fasthugs.runs.reports.plots import curves_of, loss_figure
-from fasthugs.tasks.runs import compare_runs
 
 FEW = TEXTS[:30]
 STORED = Path(__file__).with_name("stored")
@@ -102,9 +103,9 @@ def test_remembered_columns_give_way(tok, checkpoint):
     remarks, texts = (evaluate("run", list(frame[name]))["loss"] for name in ("remark", "text"))
     assert evaluate("again", "all.csv")["loss"] == pytest.approx(remarks) != texts
     assert evaluate("run", "all.csv", text_col="text")["loss"] == pytest.approx(texts)
+    assert evaluate("run", "lacking.csv")["loss"] == pytest.approx(texts)
     with pytest.raises(FasthugsError, match="no column 'remark'"):
         evaluate("run", "lacking.csv", text_col="remark")
-    assert evaluate("run", "lacking.csv")["loss"] == pytest.approx(texts)
     base = evaluate(checkpoint, list(frame["remark"]))["loss"]
     assert compare_models([checkpoint, "run"], "all.csv")["loss"].tolist() == pytest.approx([base, remarks])
 
@@ -146,6 +147,20 @@ def test_runs_are_compared_by_the_weights_they_kept(tok):
     tiny_learner(tok, texts=TEXTS[30:60]).pretrain("other", steps=1)
     with pytest.warns(FasthugsWarning, match="differ in their validation data"):
         compare_runs(["calm", "other"])
+
+
+def test_the_command_compares_finished_and_stopped_runs(tok, capsys):
+    shutil.copytree(STORED / "release-0.1.0/adapting", "stopped")
+    train_ensemble(lambda dls: mlm_learner(dls, tiny_config()), tiny_dls(tok, FEW), "seeds", members=2, steps=1)
+    capsys.readouterr()
+    assert main(["compare", "seeds", "stopped", "--json"]) == 0 and Path("comparison.png").exists()
+    rows = json.loads(capsys.readouterr().out)
+    assert [(Path(row["run"]).name, row["seed"]) for row in rows] == [("seed-42", 42), ("seed-43", 43), ("stopped", 42)]
+    assert main(["compare", "seeds", "stopped"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"(?m)^steps_done +1 +1 +4$", printed) and re.search(
+        r"(?m)^strategy +token +token +word$", printed
+    )
 
 
 def test_the_plot_is_by_tokens_and_names_each_watched_text():

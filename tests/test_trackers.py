@@ -194,11 +194,11 @@ def test_a_failing_tracker_never_ends_training(tok, monkeypatch, method):
     check_tracked("run", ["tensorboard"])
 
 
-def test_a_wrong_tracker_is_refused_before_any_work(tok, monkeypatch):
+def test_a_wrong_tracker_is_refused_before_any_work(tok, monkeypatch, capsys):
     learn = tiny_learner(tok)
     with pytest.raises(FasthugsError, match="report_to is 'wand'; choose one of"):
         learn.pretrain("run", report_to="wand")
     monkeypatch.setitem(sys.modules, "mlflow", None)
-    with pytest.raises(FasthugsError, match=r"pip install 'fasthugs\[mlflow\]'"):
-        learn.pretrain("run", report_to="mlflow")
+    assert main(["pretrain", "unread.txt", "--model", "unloaded", "--out", "run", "--report-to", "mlflow"])
+    assert "pip install 'fasthugs[mlflow]'" in capsys.readouterr().err
     assert not Path("run").exists()

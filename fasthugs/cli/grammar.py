@@ -30,7 +30,7 @@ def command(purpose: str, usage: str = "") -> Callable[[Declaration], Declaratio
     return register
 
 # %% ../../nbs/cli/grammar.ipynb #257b601e
-_MODEL_HELP = "a name on the Hugging Face Hub, or a folder"
+_MODEL_HELP = "a name on the Hugging Face Hub, a folder, a run's folder or one of its checkpoints"
 _TOP_K_HELP = "write this many of the likeliest labels; 0 for all (default: all of up to 1,000 labels, else 5)"
 
 
@@ -108,6 +108,13 @@ def evaluate(flags: Flags) -> None:
     sizes = ["max_seq_len", "bs", "max_tokens"]
     flags.options(DataOptions, [*names(ReadOptions), *names(MaskOptions), *sizes, "seed", "cache_dir"])
     flags.options(RunSettings, ["device"])
+
+
+@command("print the results of runs and the settings that differ, and plot their losses", "RUN...")
+def compare(flags: Flags) -> None:
+    flags.positional("runs", "RUN", "the folders of runs, finished or not", nargs="+")
+    flags.flag("out", str, "the plot: a .png, .svg or .pdf", "comparison.png", metavar="FILE")
+    flags.flag("json", bool, "print JSON")
 
 
 @command("print the pseudo-log-likelihood of sentences", "MODEL TEXT...")

@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from ..errors import FasthugsError
 from ..options import MOST_PROCESSES, check_choice, check_counts, check_range, check_whole, option
+from .reports.trackers import tracker_names
 from ..train.options import OPTIMIZERS, PRECISIONS, SCHEDULES
 
 # %% ../../nbs/runs/settings.ipynb #0e4c95b2
@@ -98,6 +99,7 @@ class RunSettings:
         check_range(0, 1, "(]", train_mlm_probability=self.train_mlm_probability)
         check_choice("optimizer", self.optimizer or "adamw", OPTIMIZERS)
         check_choice("precision", self.precision, PRECISIONS)
+        tracker_names(self.report_to, self.tensorboard)
         if self.time_limit is not None:
             in_seconds(self.time_limit)
         if self.accumulate > 1 and self.accumulate_tokens:

@@ -8,12 +8,13 @@ __all__ = ['compare_runs']
 # %% ../../nbs/tasks/runs.ipynb #388ebcc4
 import os
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 import pandas as pd
 from fastcore.imports import in_notebook
 
-from fasthugs.errors import FasthugsError, MissingFileError, warn
+from fasthugs.errors import FasthugsError, MissingFileError, printable, warn
 from fasthugs.folders import PathLike, check_not_input, marker, writing_to
 from fasthugs.hub import checkpoint_at, last_export
 from fasthugs.runs.checkpoints import CheckpointFolder
@@ -113,6 +114,22 @@ def compared(runs: PathLike | Sequence[PathLike], plot: PathLike | None) -> tupl
         display(Image(picture(_curves(logs), "png"), width=680))
     results = pd.DataFrame(map(_results, folders, logs.values()), list(logs))
     return results.astype({"validated_step": "Int64"}), _differing_settings(folders)
+
+
+def side_by_side(results: pd.DataFrame, settings: pd.DataFrame) -> str:
+    "Those halves as text, with a column for each run."
+
+    def figure(name: str, value: object) -> str:
+        return "-" if pd.isna(value) else format(value, ",.4f" if name.startswith(("valid_", "start_")) else ",.0f")
+
+    rows = [["", *results.index], *([name, *(figure(name, value) for value in results[name])] for name in results)]
+    if len(settings.columns):
+        rows += [[], ["settings that differ"]]
+        rows += [[name, *("-" if value is None else value for value in settings[name])] for name in settings]
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    first, *widths = (max(map(len, column)) for column in zip_longest(*cells, fillvalue=""))
+    lines = ("  ".join([*(name.ljust(first) for name in row[:1]), *map(str.rjust, row[1:], widths)]) for row in cells)
+    return "\n".join(line.rstrip() for line in lines)
 
 # %% ../../nbs/tasks/runs.ipynb #1c26d160
 def compare_runs(

@@ -25,6 +25,7 @@ from ...errors import FasthugsError, warn
 from ...folders import PathLike, check_not_input, check_ours, new_folder, writing_to
 from ...options import from_keywords
 from ...signatures import takes
+from ..reading.columns import is_remembered
 from ..reading.documents import Document, Pair, ReadingLog
 from ..reading.files import expand, file_format, find_files, reading_from
 from ..reading.options import ReadOptions
@@ -85,6 +86,7 @@ def _keyed(source: Source, reading: ReadingLog, folder: Path) -> Iterator[tuple[
     documents = _unchanged(read_source(source, reading), versions)
     if versions and not options.cleaners:
         files = [[file_format(path), version.content] for path, version in versions.items()]
+        files += [["remembered"]] * is_remembered(reading)  # such a column may be missing, and a chosen one may not
         # With the version, so that a mended reader reads again.
         yield (
             digest([files, options.columns, options.unit, options.encoding, options.skip_broken, __version__]),
