@@ -36,6 +36,7 @@ website:
           - docs/classifiers.md
           - docs/tagging.md
           - docs/ensembles-and-pruning.md
+          - docs/planning.md
           - docs/runs.md
           - docs/results.md
           - docs/devices.md
@@ -51,7 +52,7 @@ website:
           - { section: model, contents: [model/*.ipynb, model/saving/*.ipynb] }
           - { section: train, contents: train/*.ipynb }
           - { section: devices, contents: devices/*.ipynb }
-          - { section: runs, contents: [runs/*.ipynb, runs/reports/*.ipynb] }
+          - { section: runs, contents: [runs/*.ipynb, runs/planning/*.ipynb, runs/reports/*.ipynb] }
           - { section: learner, contents: learner/*.ipynb }
           - { section: objectives, contents: objectives/*.ipynb }
           - { section: tasks, contents: tasks/*.ipynb }

@@ -1,5 +1,6 @@
 "Dry runs, `max_tokens='auto'` and `lr='find'`."
 
+import os
 import random
 from contextlib import nullcontext
 from itertools import count
@@ -23,7 +24,7 @@ from helpers import (
     weights,
 )
 
-from fasthugs.lm import FasthugsError, mlm_learner
+from fasthugs.lm import FasthugsError, launch, mlm_learner
 from fasthugs.runs.planning import batch_size, timing
 from fasthugs.runs.planning.dry_run import dry_run
 from fasthugs.runs.planning.memory import Peak
@@ -205,3 +206,25 @@ def test_a_found_rate_is_used_stored_and_changes_nothing_else(tok, monkeypatch, 
     (plain := tiny_learner(tok, bs=4)).pretrain("plain", lr=lr, **settings)
     assert same_weights(weights(learn), weights(plain)) and len(logged("run")) == len(logged("plain"))
     assert sorted(path.name for path in Path().iterdir()) == ["plain", "run"]
+
+
+@pytest.mark.slow
+def test_ranks_agree_on_what_they_find(tok):
+    def job():
+        rank = int(os.environ["RANK"])
+        learn = tiny_learner(tok, max_tokens="auto")
+        most = 200 if rank else 400
+
+        def check(module, arguments):
+            if arguments[1].ids.numel() > most:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+
+        learn.objective.register_forward_pre_hook(check)
+        report = dry_run(learn, "run", epochs=2)
+        state = learn.pretrain("run", epochs=2, lr="find")
+        torch.save([report.max_tokens, report.steps, state.step, weights(learn)], f"{rank}.pt")
+
+    launch(job, processes=2)
+    first, second = (torch.load(f"{rank}.pt") for rank in range(2))
+    assert first[:3] == second[:3] and same_weights(first[3], second[3])
+    assert first[0] == config("run")["max_tokens"] == 192 and first[1] == first[2]
