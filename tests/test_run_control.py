@@ -9,7 +9,7 @@ from fastai.optimizer import Adam
 from helpers import TEXTS, At, Watch, logged, same_weights, tiny_learner, weights
 from safetensors.torch import load_file
 
-from fasthugs.lm import Callback, FasthugsError, FasthugsWarning, SaveModelCallback, TokenAccumulation
+from fasthugs.lm import Callback, FasthugsError, FasthugsWarning, TokenAccumulation
 
 
 class Gradients(Callback):
@@ -192,13 +192,6 @@ def test_held_out_masks_follow_the_seed(tok, corpus):
 def test_out_of_memory_names_the_setting(tok):
     with pytest.raises(FasthugsError, match=r"lower max_tokens \(now 400\)"):
         tiny_learner(tok, max_tokens=400).pretrain("run", cbs=At(1, lambda _: torch.empty(1 << 58)))
-
-
-def test_stock_trackers_are_set_aside_aloud(tok):
-    learn = tiny_learner(tok, learner={"cbs": SaveModelCallback()})
-    with pytest.warns(FasthugsWarning, match="SaveModelCallback"):
-        learn.pretrain("run", epochs=1)
-    assert learn.find_cb(SaveModelCallback)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from fastai.data.core import DataLoaders
+from fastai.data.load import DataLoader
 from fastcore.basics import PrettyString
 from fastcore.foundation import L
 from fastcore.meta import delegates
@@ -161,9 +162,13 @@ class EncoderLearner(ResumableLearner):
         run(self, out, from_keywords(RunSettings, kwargs), cbs)
         return self.state
 
-    def test(self, source: object, **kwargs: Any) -> L:
+    def test_dl(self, source: object, **kwargs: object) -> DataLoader:
+        "A loader like that of the validation set, over any `source`."
+        return self.dls.test_dl(source, **kwargs)
+
+    def test(self, source: object, **kwargs: object) -> L:
         "Like `validate`, on any `source`. Takes `text_col` and the like."
-        return self.validate(dl=self.dls.test_dl(source, **kwargs))
+        return self.validate(dl=self.test_dl(source, **kwargs))
 
     def summary(self) -> PrettyString:
         "The parameter groups with their sizes, counting tied weights once, and how they are trained."

@@ -10,13 +10,11 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
 import torch
-from fastai.callback.tracker import TrackerCallback
-from fastai.callback.training import GradientAccumulation
 from fastai.data.load import DataLoader
 
-from ..errors import FasthugsError, warn
+from ..errors import FasthugsError
+from .stock import suit
 from ..progress import progress_bar
 from ..train.callbacks import LoopCallback
 from ..train.metrics import TargetMean
@@ -73,16 +71,10 @@ class ValidationBar(LoopCallback):
 
 
 class SuitStockCallbacks(LoopCallback):
-    "Mends, or warns of, the fastai callbacks that would go wrong in silence."
+    "Mends, or refuses, the fastai callbacks that would go wrong."
 
     order = Order.STOCK_FIXES
 
     def before_fit(self) -> None:
-        for cb in self.learn.cbs if self.learn.live.fitting else ():
-            if isinstance(cb, TrackerCallback) and "perplexity" in cb.monitor and cb.comp is np.greater:
-                cb.comp, cb.min_delta = np.less, -cb.min_delta  # fastai maximises whatever is not a loss
-            if isinstance(cb, GradientAccumulation):
-                warn(
-                    "GradientAccumulation counts target tokens here, not rows; "
-                    "use TokenAccumulation(batches=...) instead."
-                )
+        for cb in self.learn.cbs:
+            suit(self.learn, cb)

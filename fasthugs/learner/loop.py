@@ -7,6 +7,7 @@ __all__ = ['CB', 'ResumableLearner']
 
 # %% ../../nbs/learner/loop.ipynb #a63dc77d
 import copy
+import math
 import time
 from collections.abc import Iterator
 from itertools import count, zip_longest
@@ -32,6 +33,7 @@ from ..devices.precision import MixedPrecision
 from ..devices.ranks import Ranks, current_ranks
 from ..errors import FasthugsError, printable, warn
 from .helpers import Measure, SuitStockCallbacks, ValidationBar, explaining_memory
+from .stock import logs_training
 from ..train.callbacks import Callbacks, LoopCallback, RunCallback, TrackState
 from ..train.live import CurrentBatch, LiveState
 from ..train.metrics import SmoothLoss, TargetMean
@@ -145,12 +147,22 @@ class ResumableLearner(Learner):
     def _do_fit(self) -> None:
         for epoch in range(self.state.epoch, self.n_epoch):
             self.epoch = epoch
-            self._with_events(self._do_epoch, "epoch", CancelEpochException)
+            try:
+                self("before_epoch")
+                self._do_epoch()
+            except CancelEpochException:
+                self("after_cancel_epoch")
+            if not self.live.validations_end_epochs:
+                self("after_epoch")
 
     def _do_epoch(self) -> None:
         self._do_epoch_train()
+        if self.live.validations_end_epochs:
+            return
         if self.validates_each_epoch and len(self.dls.valid):
             self._do_epoch_validate()
+        elif recorder := getattr(self, "recorder", None):  # or the time would stand under `valid_loss`
+            recorder.log += [math.nan] * len(recorder._valid_mets)
 
     def _set_device(self, b: Tensors) -> Tensors:
         return b
@@ -197,6 +209,8 @@ class ResumableLearner(Learner):
             if self.training:
                 self.state.stop_reason = self.ranks.first_of(STOP_REASONS, self.state.stop_reason)
                 if self.state.stop_reason:
+                    if live.validations_end_epochs:
+                        self("after_train")
                     raise CancelFitException
             asked_at, targets = time.perf_counter(), targets + live.batch.targets
         if not self.training and not (self.ranks.total(targets)[0] if self.shares_batches else targets):
@@ -204,21 +218,22 @@ class ResumableLearner(Learner):
 
     def measure(self, dl: DataLoader, cbs: Callbacks = None) -> dict[str, float]:
         "Validate on `dl` in the middle of a fit, and leave the loop as it was."
-        position, batch = {name: getattr(self, name, None) for name in _FASTAIS_POSITION}, self.live.batch
-        self.cbs = self.cbs.filter(lambda cb: not isinstance(cb, Recorder | ProgressCallback))
+        position = {name: getattr(self, name, None) for name in _FASTAIS_POSITION}
+        batch, outer = self.live.batch, self.live.measuring
+        self.cbs = self.cbs.filter(lambda cb: not isinstance(cb, Recorder | ProgressCallback | Measure | ValidationBar))
         try:
             with self.added_cbs([measuring := Measure(), ValidationBar(), *L(cbs)]):
                 self._do_epoch_validate(dl=dl)
         finally:
             self.__dict__.update(position)
-            self.live.batch, self.live.measuring = batch, None
+            self.live.batch, self.live.measuring = batch, outer
             self.model.train(self.training)
         return {
             f"valid_{metric.name}": float(value) for metric in measuring.gathered if (value := metric.value) is not None
         }
 
     def _only_for_training(self) -> L:
-        return self.cbs.filter(lambda cb: getattr(cb, "_only_train_loop", False) or isinstance(cb, CSVLogger))
+        return self.cbs.filter(lambda cb: getattr(cb, "_only_train_loop", False) or logs_training(cb))
 
     def validate(self, ds_idx: int = 1, dl: DataLoader | None = None, cbs: Callbacks = None) -> L:
         "The loss and the metrics on `dl`. A callback may call it too."

@@ -68,9 +68,9 @@ class MLMLearner(EncoderLearner):
     def _default_objective(self) -> Objective:
         return MaskedModelling()
 
-    def test(self, source: object, **kwargs: Any) -> L:
-        "Like `validate`, on any `source`. Takes `seed`, `bs`, `text_col` and the like."
-        return self.validate(dl=held_out_loader(self.dls, source, **kwargs))
+    def test_dl(self, source: object, **kwargs: object) -> ShuffledSortedDL:
+        "A loader over any `source`, masked like the validation set. Takes `seed`, `bs`, `text_col` and the like."
+        return held_out_loader(self.dls, source, **kwargs)
 
     def get_preds(
         self, ds_idx: int = 1, dl: DataLoader | None = None, top_k: int = 5, cbs: Callbacks = None

@@ -6,15 +6,17 @@
 __all__ = ['run']
 
 # %% ../../nbs/runs/run.ipynb #b85015a4
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fastai.callback.core import Callback
-from fastai.callback.progress import CSVLogger, ProgressCallback
-from fastai.callback.tracker import TrackerCallback
+from fastai.callback.progress import ProgressCallback
+from fastai.callback.schedule import LRFinder, ParamScheduler
+from fastai.callback.tracker import ReduceLROnPlateau
+from fastai.data.load import DataLoader
 from fastai.learner import replacing_yield
 from fastcore.foundation import L
 
@@ -26,15 +28,19 @@ from ..devices.precision import MixedPrecision
 from ..errors import FasthugsError, warn
 from ..folders import PathLike, check_not_input, check_ours
 from ..model.stock import StockModel
+from ..progress import in_notebook
 from .checkpoints import Checkpointing
 from .config import resolved_config
 from .folder import RunFolder, check_model_is_safe
 from .generators import seeded
 from .length import RunLength
+from .reports.epochs import ValidationsAsEpochs
 from .reports.logs import RunLog
+from .reports.notebook import NotebookReport
 from .resolving import OPT_FUNCS, resolved_settings
 from .settings import RunSettings
 from .stopping import StopOnSignal, ValidateEvery
+from .watching import watched_loaders, watched_sources
 from ..train.callbacks import Callbacks, RunCallback
 from ..train.pruning import MagnitudePruning
 from ..train.schedule import Schedule
@@ -47,13 +53,14 @@ if TYPE_CHECKING:
 _replacing = contextmanager(replacing_yield)
 
 
-def _callbacks(out: Path, settings: RunSettings) -> list[RunCallback]:
+def _callbacks(out: Path, settings: RunSettings, watched: Mapping[str, DataLoader] | None = None) -> list[RunCallback]:
     return [
         TokenAccumulation(settings.accumulate, settings.accumulate_tokens),
         MixedPrecision(settings.precision),
         SafeStep(settings.clip),
         Schedule(settings.schedule or "linear", settings.warmup or 0),
-        ValidateEvery(settings.eval_every, settings.patience),
+        ValidateEvery(settings.eval_every, settings.patience, watched),
+        ValidationsAsEpochs(watched or ()),
         RunLength(settings.steps, settings.epochs, settings.time_limit),
         StopOnSignal(),
         RunLog(out, settings.train_metrics, settings.tensorboard, settings.report_to),
@@ -65,9 +72,13 @@ def _callbacks(out: Path, settings: RunSettings) -> list[RunCallback]:
 
 def _superseded(cbs: list[Callback], ours: list[RunCallback]) -> list[Callback]:
     "The callbacks among `cbs` whose job the run does itself."
-    found = [cb for cb in cbs if isinstance(cb, (TrackerCallback, CSVLogger, ProgressCallback, *map(type, ours)))]
+    if any(isinstance(cb, LRFinder) for cb in cbs):
+        raise FasthugsError("LRFinder sets the rate and undoes its steps, which a run cannot; use learn.lr_find().")
+    if any(isinstance(cb, ParamScheduler) and "lr" in cb.scheds for cb in cbs):
+        warn("A run's schedule sets lr at each step, over a ParamScheduler's; choose it with schedule and warmup.")
+    found = [cb for cb in cbs if isinstance(cb, (ReduceLROnPlateau, ProgressCallback, *map(type, ours)))]
     if named := [type(cb).__name__ for cb in found if not isinstance(cb, ProgressCallback | MixedPrecision)]:
-        warn(f"pretrain steps, validates, logs and saves by its own settings, so it sets aside {', '.join(named)}.")
+        warn(f"A run sets the rate, steps, logs and saves by its own settings, so it sets aside {', '.join(named)}.")
     return found
 
 
@@ -116,27 +127,26 @@ def run(learn: "EncoderLearner", out: PathLike, settings: RunSettings, cbs: Call
             "build the loaders with dl_type=ShuffledSortedDL."
         )
     check_not_input(folder / "model", filter(None, (learn.model.origin.name, train.vocab.name)))
+    sources = watched_sources(settings.watch)
+    if not isinstance(settings.watch, Mapping):  # so that `config.yml` finds the files from any folder
+        settings = replace(settings, watch=list(sources.values()) or None)
     if not settings.overwrite:
         learn.ranks.lead(lambda: check_model_is_safe(folder))
     if settings.device != "auto":
         learn.dls.to(choose_device(settings.device))
     learn.place_model()
     settings = resolved_settings(learn, settings, folder)
-    ours, extra = (
-        [*_callbacks(folder, settings), RunFolder(folder, resolved_config(learn, settings))],
-        [cb() if isinstance(cb, type) else cb for cb in L(cbs)],
-    )
+    ours = _callbacks(folder, settings, watched_loaders(learn, sources))
+    ours += [RunFolder(folder, resolved_config(learn, settings))]
+    ours += [NotebookReport(folder)] if in_notebook() and learn.ranks.rank == 0 else []
+    extra = [cb() if isinstance(cb, type) else cb for cb in L(cbs)]
     set_aside = _superseded([*learn.cbs, *extra], ours)
     with ExitStack() as stack:
         stack.enter_context(learn.removed_cbs([cb for cb in set_aside if cb in learn.cbs]))
         stack.enter_context(learn.no_logging())
-        stack.enter_context(_replacing(learn, "validates_each_epoch", False))
         stack.enter_context(seeded(derive(train.seed, "dropout", train.passes_trained), learn.device))
         _apply(learn, settings, stack)
         # `RunLength` ends the run; the epochs only have to be enough.
         learn.fit(
             10**9, settings.lr, settings.wd, [*ours, *(cb for cb in extra if cb not in set_aside)], reset_opt=True
         )
-    if hasattr(learn, "recorder"):  # so that `plot_loss` shows the validations
-        learn.recorder.iters = [batches for batches, _ in learn.live.validations]
-        learn.recorder.values = [[math.nan, *metrics.values()] for _, metrics in learn.live.validations]

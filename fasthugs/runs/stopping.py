@@ -10,9 +10,11 @@ import math
 import signal
 import threading
 import time
+from collections.abc import Mapping
 from types import FrameType
 
 from fastai.callback.core import CancelFitException
+from fastai.data.load import DataLoader
 
 from ..errors import FasthugsError
 from ..options import check_counts
@@ -20,6 +22,7 @@ from .generators import seeded
 from ..signals import stopping_signals
 from ..streams import outliving_readers
 from ..train.callbacks import RunCallback
+from ..train.live import watched_figure
 from ..train.order import Order
 
 # %% ../../nbs/runs/stopping.ipynb #7cb14a17
@@ -28,20 +31,33 @@ class ValidateEvery(RunCallback):
 
     order = Order.VALIDATION
 
-    def __init__(self, steps: int | None = None, patience: int | None = None) -> None:
+    def __init__(
+        self,
+        steps: int | None = None,
+        patience: int | None = None,
+        watch: Mapping[str, DataLoader] | None = None,  # other loaders, whose losses are reported and decide nothing
+    ) -> None:
         check_counts(steps=steps, patience=patience)
-        self.steps, self.patience = steps, patience
+        self.steps, self.patience, self.watch = steps, patience, dict(watch or {})
 
     def before_fit(self) -> None:
-        self.run = bool(len(self.learn.dls.valid))
-        if self.patience and not self.run:
+        has_valid = bool(len(self.learn.dls.valid))
+        self.run, self.timed_batches = has_valid or bool(self.watch), self._batches()
+        if self.patience and not has_valid:
             raise FasthugsError("patience needs a validation set and there is none; give valid or valid_pct.")
 
+    def _batches(self) -> int:
+        return sum(map(len, (self.learn.dls.valid, *self.watch.values())))
+
     def before_train(self) -> None:
-        state = self.learn.state
+        state, seconds = self.learn.state, self.learn.live.seconds_to_finish
+        if "validation" in seconds and self.timed_batches:  # the last start may have watched other texts
+            seconds["validation"] *= self._batches() / self.timed_batches
+        self.timed_batches = self._batches()
         if state.validated_step is None:
             self._measure()
             state.validated_step, state.first_metrics = state.step, state.metrics
+            self._announce()
         self.after_batch()  # in case a run was stopped with one due
         if state.stop_reason:
             raise CancelFitException
@@ -52,31 +68,54 @@ class ValidateEvery(RunCallback):
         if is_due and learn.live.between_steps and learn.state.step != learn.state.validated_step:
             self._judge()
 
+    def after_cancel_train(self) -> None:
+        if not self.steps and self.learn.state.step != self.learn.state.validated_step:
+            self._judge()
+
+    def after_cancel_fit(self) -> None:
+        state = self.learn.state
+        if state.step != state.validated_step and state.stop_reason == "paused":
+            self._measure()
+            self._announce()
+        self.after_fit()
+
     def after_fit(self) -> None:
         state = self.learn.state
         if state.step != state.validated_step and state.finished:
             self._judge()
-        elif state.step != state.validated_step and state.stop_reason == "paused":
-            self._measure()
+
+    def _figures(self, dl: DataLoader) -> dict[str, float]:
+        with seeded(0, self.learn.device):  # an objective may sample, which must neither vary nor shift the dropout
+            return self.learn.measure(dl)
 
     def _measure(self) -> None:
-        learn, began = self.learn, time.perf_counter()
-        with seeded(0, learn.device):  # an objective may sample, which must neither vary nor shift the dropout
-            learn.state.metrics = learn.measure(learn.dls.valid)
+        learn, began, pairs = self.learn, time.perf_counter(), self.learn.model.pairs
+        # These first, so that a callback which keeps what it saw is left with the validation set.
+        watched = {watched_figure(name): self._figures(dl)["valid_loss"] for name, dl in self.watch.items()}
+        learn.model.pairs = pairs
+        learn.state.metrics = (self._figures(learn.dls.valid) if len(learn.dls.valid) else {}) | watched
         learn.live.seconds_to_finish["validation"] = time.perf_counter() - began
-        learn.live.validations.append((learn.train_iter, learn.state.metrics))
-        for listener in learn.live.on_validation:
-            listener(learn.state.metrics)
+
+    def _announce(self) -> None:
+        for listener in self.learn.live.on_validation:
+            listener(self.learn.state.metrics)
 
     def _judge(self) -> None:
         self._measure()
         state = self.learn.state
         state.validated_step, state.stale_evaluations = state.step, state.stale_evaluations + 1
-        merit, is_finite = self.learn.objective.merit, math.isfinite(state.metrics["valid_loss"])
+        merit, is_finite = self.learn.objective.merit, math.isfinite(state.metrics.get("valid_loss", math.nan))
         if is_finite and (not state.best_metrics or merit(state.metrics) > merit(state.best_metrics)):
             state.best_metrics, state.best_step, state.stale_evaluations = state.metrics, state.step, 0
         if self.patience and state.stale_evaluations >= self.patience:
             state.stop_reason = state.stop_reason or "patience"
+        self._announce()
+
+    def state_dict(self) -> dict[str, object]:
+        return {"batches": self.timed_batches}
+
+    def load_state_dict(self, saved: dict[str, int]) -> None:
+        self.timed_batches = saved.get("batches", len(self.learn.dls.valid))
 
 # %% ../../nbs/runs/stopping.ipynb #39d809f8
 class StopOnSignal(RunCallback):

@@ -6,7 +6,8 @@
 __all__ = ['TrackState', 'RunCallback']
 
 # %% ../../nbs/train/callbacks.ipynb #757fcbd8
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fastai.callback.core import Callback
@@ -26,6 +27,19 @@ class LoopCallback(Callback):
     learn: "EncoderLearner"
     is_part_of_step = False  # whether it has to run wherever the gradients are computed
     needs_every_batch = False  # whether each rank has to see all of a validation, not only its share
+
+
+@contextmanager
+def overriding(cb: Callback, **changes: object) -> Iterator[None]:
+    "Give `cb` other attributes, or other methods for its events, for a while."
+    own = {name: vars(cb)[name] for name in changes if name in vars(cb)}
+    vars(cb).update(changes)
+    try:
+        yield
+    finally:
+        for name in changes:
+            del vars(cb)[name]
+        vars(cb).update(own)
 
 # %% ../../nbs/train/callbacks.ipynb #cafcacee
 class TrackState(LoopCallback):

@@ -66,6 +66,11 @@ class Accumulation(Protocol):
 Figures = dict[str, float]
 
 
+def watched_figure(name: str) -> str:
+    "What the loss on the watched text `name` is called."
+    return f"valid_loss_{name}"
+
+
 @dataclass
 class LiveState:
     "`learn.live`."
@@ -85,8 +90,12 @@ class LiveState:
     weight_editors: list[str] = field(default_factory=list)  # what changes the weights besides the optimizer
 
     measuring: list[Metric] | None = None  # those of a validation in mid-fit, in place of the `Recorder`'s
-    validations: list[tuple[int, Figures]] = field(default_factory=list)  # by the batches since this start
     on_validation: list[Callable[[Figures], None]] = field(default_factory=list)
+    validations_end_epochs: bool = False  # `after_epoch` follows each validation, and not each pass
+    table: list[dict[str, object]] = field(
+        default_factory=list
+    )  # the `Recorder`'s rows with their steps, of all starts
+    shows_table: bool = False  # so that a line for each validation would say the same again
 
     was_finished: bool = False  # before this start
     weights_step: int | None = None  # the step whose weights the fit ended with

@@ -21,12 +21,14 @@ class Order(IntEnum):
     SAFE_STEP = 12  # after any clipping of the user's
     XLA_STEP = 13  # ends the graph once the step and its guard are in it
     MEASURE = 50  # in the place of the `Recorder`, which it stands in for
+    EPOCHS = 52  # adds to the `Recorder`'s names before fastai's trackers and `CSVLogger` read them
     XLA_AFTER_RECORDER = 55  # runs the `Recorder`'s operations before a validation can begin
     SCHEDULE = 61  # after fastai's schedules, so that it has the last word on the rate
     VALIDATION = 70  # before the length is judged, so that the clock includes it
     LENGTH = 80  # before the signals, so that a run which is done counts as finished
     SIGNALS = 81  # before anything that prints, since it also guards the output
     LOG = 85  # before the checkpoint, which must never be ahead of it
+    NOTEBOOK = 86  # draws what the log has written
     CHECKPOINT = 95  # once all others have dealt with the step
     FOLDER = 96  # under the checkpoints' lock, and after the best weights are back
     TARGETS = 100  # last, so that others see and may change the ordinary `(x, y)`

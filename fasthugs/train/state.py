@@ -7,13 +7,16 @@ __all__ = ['STOP_REASONS', 'TrainingState']
 
 # %% ../../nbs/train/state.ipynb #cec1cf25
 from dataclasses import dataclass, field
+from datetime import timedelta
+
+from ..errors import printable
 
 # %% ../../nbs/train/state.ipynb #4582f908
 _FINISHED = ("steps", "epochs", "time", "patience")
 STOP_REASONS = (*_FINISHED, "paused", "interrupted", "terminated", "cancelled", "hung up", "unheard")
 
 
-@dataclass
+@dataclass(repr=False)
 class TrainingState:
     "`learn.state`: how far the current or last fit has come."
 
@@ -41,3 +44,17 @@ class TrainingState:
     def finished(self) -> bool:
         "Whether the run reached its end, as opposed to waiting to be carried on."
         return self.stop_reason in _FINISHED
+
+    def __repr__(self) -> str:
+        status = f"{'Finished' if self.finished else 'Stopped'} ({self.stop_reason})" if self.stop_reason else "So far"
+        lines = [
+            f"{status}: {self.step:,} steps and {self.tokens:,} tokens in {timedelta(seconds=round(self.elapsed))}"
+        ]
+        width = max(map(len, self.metrics), default=0)
+        for name, last in self.metrics.items():
+            line = f"{printable(name):<{width}}  "
+            line += f"{self.first_metrics[name]:.4f} -> " if name in self.first_metrics else ""
+            has_other_best = self.best_step != self.validated_step and name in self.best_metrics
+            best = f" ({self.best_metrics[name]:.4f} at the best step, {self.best_step:,})" if has_other_best else ""
+            lines.append(f"{line}{last:.4f}{best}")
+        return "\n".join(lines)
