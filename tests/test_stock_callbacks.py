@@ -74,7 +74,7 @@ WORKING = {
         lambda cb, learn: cb.hps["wd"] == pytest.approx([i / learn.state.step for i in range(learn.state.step)]),
     ),
     "FetchPredsCallback": (
-        lambda: stock.FetchPredsCallback(with_input=True, with_decoded=True),
+        lambda: stock.FetchPredsCallback(),
         lambda cb, learn: torch.equal(cb.preds.top_ids, learn.get_preds().top_ids),
     ),
 }
@@ -187,6 +187,7 @@ def test_hosted_loggers_against_a_stand_in(learn, how, module, name, monkeypatch
     client = MagicMock()
     for package in ("comet_ml", "azureml", "azureml.core", "azureml.core.run", "azureml.exceptions"):
         monkeypatch.setitem(sys.modules, package, client)
+    monkeypatch.setattr("builtins.keep_experiment_running", False, raising=False)  # fastai's Comet lacks this name
     try:
         losses = train(learn, how, imported(module, name)(*["project"] * (module == "comet")))
     finally:

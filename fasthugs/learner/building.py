@@ -6,6 +6,7 @@
 __all__ = ['objective_learner']
 
 # %% ../../nbs/learner/building.ipynb #aca620bb
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +21,8 @@ from fasthugs.learner.encoder import EncoderLearner
 from fasthugs.model.ensemble import Ensemble
 from fasthugs.model.heads import Head, ModelSource, load_with_head
 from fasthugs.model.wrapper import WrappedModel
+from fasthugs.options import option
+from fasthugs.signatures import takes
 from fasthugs.text.vocabulary.vocab import Vocab
 from fasthugs.train.objective import Objective
 
@@ -49,6 +52,34 @@ def wrapped_for(
         dl.model_limit = result.max_length
     return result
 
+# %% ../../nbs/learner/building.ipynb #686dd8e9
+@dataclass(frozen=True)
+class LearnerOptions:
+    "The keywords of fastai's `Learner`."
+
+    loss_func: object = option("auto", "a mean over the targets of `(pred, answers)`; by default the objective's")
+    opt_func: object = option("auto", "by default AdamW, or Muon from random weights")
+    lr: object = option("auto", "the rate where a fit names none: 5e-5, or from random weights by the model's width")
+    splitter: object = option("auto", "makes the parameter groups; by default the embeddings, each layer, the head")
+    metrics: object = option("auto", "fastai metrics, in place of the objective's")
+    cbs: object = option(None, "callbacks for every fit and validation")
+    path: object = option(None, "where `save`, `load` and `export` work; by default that of `dls`")
+    model_dir: object = option("models", "the folder in `path` for `save` and `load`")
+    wd: float | None = option(None, "the weight decay where a fit names none; by default the optimizer's")
+    wd_bn_bias: bool = option(False, "with fastai's own optimizers, decay norms and biases too")
+    train_bn: bool = option(False, "with fastai's own optimizers, train the norms of frozen layers")
+    moms: tuple[float, ...] = option((0.95, 0.85, 0.95), "the momenta of `fit_one_cycle`")
+    default_cbs: bool = option(True, "add fastai's `Recorder` and progress bar")
+
+
+def chosen(keywords: dict[str, object]) -> dict[str, object]:
+    "`keywords` without those that are left to us."
+    return {
+        name: value
+        for name, value in keywords.items()
+        if not (isinstance(value, str) and value == "auto" == getattr(LearnerOptions, name, None))
+    }
+
 # %% ../../nbs/learner/building.ipynb #528bac96
 SomeLearner = TypeVar("SomeLearner", bound=EncoderLearner)
 
@@ -68,14 +99,16 @@ def build_learner(
         raise FasthugsError(f"objective is {objective!r}; give an instance of a subclass of Objective.")
     if (owner := dls.train if isinstance(dls.train, ShuffledSortedDL) else masker_of(dls.train)) is None:
         raise FasthugsError("These loaders have no tokenizer; build them with one of fasthugs' factories.")
-    wrapped = wrapped_for(dls, owner.vocab, objective.head, model, pretrained, fast, hub)
+    vocab = owner.stages.framer.vocab if owner is dls.train else owner.vocab  # a loader's own may have labels too
+    wrapped = wrapped_for(dls, vocab, objective.head, model, pretrained, fast, hub)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive(getattr(dls.train, "seed", 0), "objective"))
         objective.start(wrapped, dls)
     defaults = {"loss_func": objective.loss_func(), "metrics": objective.metrics()}
-    return cls(dls, wrapped, objective=objective, **(defaults | learner_kwargs))
+    return cls(dls, wrapped, objective=objective, **(defaults | chosen(learner_kwargs)))
 
 # %% ../../nbs/learner/building.ipynb #bac484ce
+@takes(LearnerOptions)
 def objective_learner(
     dls: DataLoaders,
     objective: Objective,
@@ -87,6 +120,9 @@ def objective_learner(
     trust_remote_code: bool = False,
     **learner_kwargs: Any,  # for fastai's `Learner`
 ) -> EncoderLearner:
-    "A learner that trains `model` on an `objective` of your own."
+    """A learner that trains `model` on an `objective` of your own.
+
+    >>> objective_learner(dls, MyObjective(), "distilbert/distilroberta-base").fit_run("runs/mine", epochs=1)
+    """
     hub = Hub(revision, token, trust_remote_code)
     return build_learner(EncoderLearner, dls, objective, model, pretrained, fast, hub, **learner_kwargs)

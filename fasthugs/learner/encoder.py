@@ -6,6 +6,7 @@
 __all__ = ['EncoderLearner', 'layer_groups']
 
 # %% ../../nbs/learner/encoder.ipynb #1076bce7
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,8 @@ from typing import Any
 import torch
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
-from fastcore.basics import PrettyString
+from fastcore.basics import PrettyString, getcallable
 from fastcore.foundation import L
-from fastcore.meta import delegates
 from torch import Tensor
 
 from ..errors import FasthugsError
@@ -32,6 +32,8 @@ from ..rank import is_leader
 from ..runs.identity import weights_sample
 from ..runs.run import run
 from ..runs.settings import RunSettings
+from ..signatures import takes
+from ..text.reading.options import ReadOptions
 from ..train.callbacks import Callbacks
 from ..train.live import LiveState
 from ..train.metrics import MLMLoss
@@ -39,8 +41,11 @@ from ..train.muon import Muon
 from ..train.objective import Objective
 from ..train.optimizer import AdamW
 from ..train.options import default_lr
-from ..train.predictions import GatherTargets
+from ..train.predictions import GatherByTarget, GatherLosses, GatherTargets
 from ..train.state import TrainingState
+
+# %% ../../nbs/learner/encoder.ipynb #d45c12ff
+Activation = Callable[[Tensor], Tensor]
 
 # %% ../../nbs/learner/encoder.ipynb #5b59fc3a
 class EncoderLearner(ResumableLearner):
@@ -156,19 +161,70 @@ class EncoderLearner(ResumableLearner):
         self.facts = {}
         super().fit(n_epoch, *args, **kwargs)
 
-    @delegates(RunSettings)
+    @takes(RunSettings)
     def fit_run(self, out: PathLike, cbs: Callbacks = None, **kwargs: Any) -> TrainingState:
-        "Train into the folder `out`. Called again after any kind of stop, it carries on."
+        """Train into the folder `out`. Called again after any kind of stop, it carries on.
+
+        >>> state = learn.fit_run("runs/med", epochs=3, lr=1e-4, eval_every=500, watch="wikipedia.jsonl")
+        """
         run(self, out, from_keywords(RunSettings, kwargs), cbs)
         return self.state
 
+    @takes(ReadOptions)
     def test_dl(self, source: object, **kwargs: object) -> DataLoader:
-        "A loader like that of the validation set, over any `source`."
+        """A loader like that of the validation set, over any `source`.
+
+        >>> learn.get_preds(dl=learn.test_dl("held-out.csv"))
+        """
         return self.dls.test_dl(source, **kwargs)
 
+    @takes(ReadOptions)
     def test(self, source: object, **kwargs: object) -> L:
-        "Like `validate`, on any `source`. Takes `text_col` and the like."
+        """Like `validate`, on any `source`.
+
+        >>> loss, *metrics = learn.test("held-out.csv", text_col="abstract")
+        """
         return self.validate(dl=self.test_dl(source, **kwargs))
+
+    def _outputs(self, dl: DataLoader, cbs: Callbacks, act: Activation | None) -> tuple[Tensor, Tensor]:
+        "The predictions for each target of `dl`, through `act` or the job's own activation, and the answers."
+        self.validate(dl=dl, cbs=[gathered := GatherByTarget(), *L(cbs)])
+        _, _, outputs, answers = gathered.columns()
+        return (act or getcallable(self.loss_func, "activation"))(outputs), answers
+
+    def _decoded(self, outputs: Tensor) -> Tensor:
+        return getcallable(self.loss_func, "decodes")(outputs)
+
+    def _inputs(self, dl: DataLoader) -> object:
+        raise FasthugsError("A row has many targets here, so no input belongs to each; leave with_input out.")
+
+    def get_preds(
+        self,
+        ds_idx: int = 1,
+        dl: DataLoader | None = None,
+        cbs: Callbacks = None,
+        *,
+        with_input: bool = False,
+        with_decoded: bool = False,
+        with_loss: bool = False,
+        with_preds: bool = True,
+        with_targs: bool = True,
+        act: Activation | None = None,  # in place of the usual softmax or sigmoid
+        inner: bool = False,  # unused, as is `reorder`; fastai passes them
+        reorder: bool = True,
+    ) -> tuple:
+        """As fastai's: `([inputs,] predictions, answers[, decoded][, losses])`, in the order of the documents.
+
+        There is an entry for each target: a text for a classifier, and a word for a tagger.
+
+        >>> probabilities, answers, losses = learn.get_preds(with_loss=True)
+        """
+        dl, losses = self.dls[ds_idx] if dl is None else dl, GatherLosses()
+        found = [self._inputs(dl)] if with_input else []
+        outputs, answers = self._outputs(dl, [*[losses] * with_loss, *L(cbs)], act)
+        found += [outputs if with_preds else None, answers if with_targs else None]
+        found += [self._decoded(outputs)] if with_decoded else []
+        return (*found, losses.columns()[-1]) if with_loss else tuple(found)
 
     def summary(self) -> PrettyString:
         "The parameter groups with their sizes, counting tied weights once, and how they are trained."
@@ -199,8 +255,12 @@ class EncoderLearner(ResumableLearner):
         facts = self.facts or {"steps of the last fit": self.state.step, "tokens of the last fit": self.state.tokens}
         return self.objective.export(self.model, self.dls, path, facts) if is_leader() else Path(path)
 
+    @takes(push_to_hub)
     def push_to_hub(self, repo_id: str, **kwargs: Any) -> str:
-        "Upload that folder to the Hugging Face Hub; takes `private`, `token` and `endpoint`."
+        """Upload what `save_pretrained` writes to the Hugging Face Hub, and return the repository's address.
+
+        >>> learn.push_to_hub("my-org/medical-roberta", private=True)
+        """
         if isinstance(self.model, Ensemble):
             raise FasthugsError("The Hub has no form for an ensemble; load its members' folders and push those.")
         return push_to_hub(self.save_pretrained, repo_id, **kwargs) if is_leader() else repo_id

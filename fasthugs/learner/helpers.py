@@ -46,6 +46,7 @@ class Measure(LoopCallback):
     "Gathers the metrics of one validation, apart from the `Recorder`'s."
 
     order = Order.MEASURE
+    name = "measuring"  # fastai makes it an attribute of the learner, where it would hide the method `measure`
 
     def before_validate(self) -> None:
         self.gathered = self.learn.live.measuring = [TargetMean(), *map(copy.deepcopy, self.learn.metrics)]

@@ -106,6 +106,8 @@ class ResumableLearner(Learner):
 
     def to_detach(self, b: object, cpu: bool = True, gather: bool = False) -> object:
         "Unlike fastai's, it never gathers: ranks differ in their batches, and sum their metrics at the end."
+        if isinstance(b, tuple):  # fastai's cannot rebuild a named one, and `xb` holds `Targets`
+            return getattr(b, "_make", type(b))([self.to_detach(part, cpu) for part in b])
         return super().to_detach(b, cpu, gather=False)
 
     def say(self, message: str) -> None:
@@ -162,7 +164,7 @@ class ResumableLearner(Learner):
         if self.validates_each_epoch and len(self.dls.valid):
             self._do_epoch_validate()
         elif recorder := getattr(self, "recorder", None):  # or the time would stand under `valid_loss`
-            recorder.log += [math.nan] * len(recorder._valid_mets)
+            recorder.log += [math.nan] * (len(recorder.metric_names) - recorder.add_time - len(recorder.log))
 
     def _set_device(self, b: Tensors) -> Tensors:
         return b

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/learner/stock.ipynb #bf05fda3
+import json
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -93,17 +94,25 @@ def _tensorboard(learn: "EncoderLearner", cb: Callback) -> None:
 
 
 def _wandb(learn: "EncoderLearner", cb: Callback) -> None:
-    after_epoch = cb.after_epoch
+    before_fit, after_epoch, wandb = cb.before_fit, cb.after_epoch, sys.modules["wandb"]
+
+    def log_settings() -> None:
+        "Its own walks through every object that the learner holds, and fails at the first plain value."
+        with overriding(learn, gather_args=dict):
+            before_fit()
+        if cb.run:
+            settings = json.loads(json.dumps(learn.gather_args(), default=str, skipkeys=True))
+            wandb.config.update(settings, allow_val_change=True)
 
     def after_validation() -> None:
         "Its own rounds the epoch, and has no step before the first batch."
         epoch, cb._wandb_step = cb._wandb_epoch, cb._wandb_step + (not learn.train_iter)
         after_epoch()
         cb._wandb_epoch = epoch
-        sys.modules["wandb"].log({"epoch": epoch}, step=cb._wandb_step)
+        wandb.log({"epoch": epoch}, step=cb._wandb_step)
 
     _leave_out(learn, cb, "log_preds")
-    _change(learn, cb, after_epoch=after_validation)
+    _change(learn, cb, before_fit=log_settings, after_epoch=after_validation)
 
 
 _MENDS: dict[str, Callable[["EncoderLearner", Callback], None]] = {

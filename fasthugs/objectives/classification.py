@@ -24,8 +24,8 @@ from ..data.labelled import LabelledDL, LabelledStore, show_table, text_columns
 from ..errors import FasthugsError, warn
 from ..folders import PathLike
 from ..hub import Hub
-from ..learner.building import build_learner
-from ..learner.encoder import EncoderLearner
+from ..learner.building import LearnerOptions, build_learner
+from ..learner.encoder import Activation, EncoderLearner
 from ..learner.helpers import ValidationBar
 from ..model.export import save_pretrained
 from ..model.heads import ModelSource
@@ -34,9 +34,11 @@ from ..model.wrapper import WrappedModel
 from .classifier_model import ClassifierModel, LabelHead
 from .label_metrics import MacroF1, MeanAbsoluteError, binary_cross_entropy, squared_error
 from ..options import check_counts
+from ..signatures import takes
 from ..text.reading.documents import ReadingLog
 from ..text.reading.files import file_format
 from ..text.reading.labels import Labels
+from ..text.reading.options import LabelOptions, ReadOptions
 from ..text.reading.sources import Texts, read_source
 from ..text.vocabulary.vocab import digest
 from ..train.batch import Batch
@@ -120,17 +122,32 @@ class ClassifierLearner(EncoderLearner):
     def _default_objective(self) -> Objective:
         return Classification(self.model.labels)
 
-    def get_preds(self, ds_idx: int = 1, dl: LabelledDL | None = None, cbs: Callbacks = None) -> tuple[Tensor, Tensor]:
-        "The probabilities or numbers `[rows, outputs]`, and the answers, in the order of the documents."
-        dl = self.dls[ds_idx] if dl is None else dl
+    def _outputs(self, dl: LabelledDL, cbs: Callbacks, act: Activation | None) -> tuple[Tensor, Tensor]:
         gathered = _GatherLogits(dl.n, len(self.objective.labels.names))
         self.validate(dl=dl, cbs=[gathered, *L(cbs)])
         logits, kind = gathered.logits, self.objective.labels.kind
-        if kind == "class":  # in place, since there may be thousands of labels
+        if act:
+            logits = act(logits)
+        elif kind == "class":  # in place, since there may be thousands of labels
             torch.softmax(logits, 1, out=logits)
         elif kind == "multi":
             logits.sigmoid_()
         return logits, torch.from_numpy(dl.answers())
+
+    def _decoded(self, outputs: Tensor) -> Tensor:
+        kind = self.objective.labels.kind
+        return outputs.argmax(1) if kind == "class" else outputs > 0.5 if kind == "multi" else outputs
+
+    def _inputs(self, dl: LabelledDL) -> Tensor:
+        return dl.make_batch(np.arange(dl.n), np.zeros(dl.n, np.uint64))[0] if dl.n else torch.empty(0, 0)
+
+    @takes(ReadOptions, LabelOptions)
+    def test(self, source: object, **kwargs: object) -> L:
+        """Like `validate`, on any labelled `source`. It is read as the training data was, unless you say otherwise.
+
+        >>> loss, accuracy, macro_f1 = learn.test("held-out.csv", label_col="diagnosis")
+        """
+        return super().test(source, **kwargs)
 
     def _predicted(self, dl: LabelledDL, top_k: int | None) -> pd.DataFrame:
         check_counts(top_k=top_k)
@@ -152,8 +169,12 @@ class ClassifierLearner(EncoderLearner):
             )
         return chosen
 
+    @takes(ReadOptions)
     def predict(self, texts: object, top_k: int | None = None, **kwargs: Any) -> pd.DataFrame:
-        "A row with label and probabilities for each of `texts`: a text, a pair, a list, a DataFrame or a `Path`."
+        """A row with label and probabilities for each of `texts`: a text, a pair, a list, a DataFrame or a `Path`.
+
+        >>> learn.predict(["Chest pain at rest.", "A tumour of the colon."], top_k=3)
+        """
         reading = ReadingLog(self.dls.options_with(kwargs), keeps_empty=True)
         documents, labels = list(read_source(texts_as_source(texts), reading)), self.objective.labels
         shape = (len(documents),) if labels.kind == "class" else (len(documents), len(labels.names))
@@ -169,11 +190,40 @@ class ClassifierLearner(EncoderLearner):
         known = text_columns(dl.documents()) | {"answer": self.objective.labels.decode(dl.answers())}
         return pd.DataFrame(known).join(self._predicted(dl, top_k))
 
+    def top_losses(
+        self,
+        k: int | None = 10,  # None for all
+        ds_idx: int = 1,  # 0 for the training set
+        dl: LabelledDL | None = None,
+        largest: bool = True,
+    ) -> pd.DataFrame:
+        """The `k` rows of `results` with the highest loss, which is where wrong labels are.
+
+        >>> learn.top_losses(20, ds_idx=0)
+        """
+        check_counts(k=k)
+        if not (dl := self.dls[ds_idx] if dl is None else dl).n:
+            raise FasthugsError(
+                "There is no validation set; give ds_idx=0, or dl, such as learn.test_dl(source) makes."
+            )
+        with self.no_bar():
+            outputs, answers, guesses, losses = self.get_preds(
+                dl=dl, cbs=ValidationBar(), with_decoded=True, with_loss=True
+            )
+        labels, rows = self.objective.labels, losses.argsort(descending=largest, stable=True)[:k]
+        documents = dl.documents()
+        table = pd.DataFrame(text_columns([documents[row] for row in rows]), rows.tolist())
+        table = table.assign(answer=labels.decode(answers[rows].numpy()), label=labels.decode(guesses[rows].numpy()))
+        if labels.kind == "class":
+            table["probability"] = outputs[rows].amax(1).numpy()
+        return table.assign(loss=losses[rows].numpy())
+
     def show_results(self, dl: LabelledDL | None = None, max_n: int = 6) -> None:
         "Show the first of `results`."
         show_table(self.results(dl, 3 if len(self.objective.labels.names) > 20 else None).head(max_n))
 
 # %% ../../nbs/objectives/classification.ipynb #6eca0a1b
+@takes(LearnerOptions)
 def classifier_learner(
     dls: DataLoaders,
     model: ModelSource = None,  # a name, folder, preset, config or built model; by default the tokenizer's checkpoint
@@ -184,7 +234,11 @@ def classifier_learner(
     trust_remote_code: bool = False,
     **learner_kwargs: Any,  # for fastai's `Learner`
 ) -> ClassifierLearner:
-    "A learner that fine-tunes the encoder `model` on the labelled `dls`."
+    """A learner that fine-tunes the encoder `model` on the labelled `dls`.
+
+    >>> dls = ClassifierDataLoaders.from_files("labelled.csv", "runs/med/model", label_col="label")
+    >>> classifier_learner(dls).fit_run("runs/clf", epochs=3)
+    """
     if not isinstance(dls.train, LabelledDL):
         raise FasthugsError("These loaders have no labels; build them with ClassifierDataLoaders.")
     objective, hub = Classification(dls.train.labels), Hub(revision, token, trust_remote_code)

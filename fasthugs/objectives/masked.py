@@ -19,21 +19,26 @@ from ..data.display import MaskedRows
 from ..data.factories import held_out_loader
 from ..data.loader import ShuffledSortedDL, masker_of
 from ..data.masking import IGNORE
-from ..data.options import DefaultRate
+from ..data.options import DataOptions, DefaultRate, MaskOptions
 from ..errors import FasthugsError
+from ..folders import PathLike
 from ..hub import Hub
-from ..learner.building import build_learner
+from ..learner.building import LearnerOptions, build_learner, chosen
 from ..learner.encoder import EncoderLearner
 from ..model.heads import ModelSource
 from ..model.loading import start_at_frequencies
 from ..model.wrapper import WrappedModel
 from .fill import fill_mask, mask_probabilities
 from .masked_model import MaskedHead
-from ..options import check_counts
+from .top_losses import document_losses
+from ..options import check_counts, names
+from ..runs.settings import RunSettings
+from ..signatures import takes
 from ..train.callbacks import Callbacks
 from ..train.metrics import MLMLoss, TargetAccuracy, TargetPerplexity
 from ..train.objective import Objective
-from ..train.predictions import GatherPreds, Predictions
+from ..train.predictions import GatherLosses, GatherPreds, Predictions, PredictionsWithLoss
+from ..train.state import TrainingState
 
 # %% ../../nbs/objectives/masked.ipynb #ffd035fc
 class MaskedModelling(Objective):
@@ -59,34 +64,94 @@ class MaskedModelling(Objective):
         is_open = dls.train.masker and isinstance(dls.train.masker.options.mlm_probability, DefaultRate)
         return {"train_mlm_probability": 0.3} if is_open and not model.origin.pretrained else {}
 
+# %% ../../nbs/objectives/masked.ipynb #eeeb53ee
+_NOT_FOR_TESTS = (*names(MaskOptions), "valid", "valid_pct", "valid_seed", "dedupe", "allow_overlap", "weights")
+
 # %% ../../nbs/objectives/masked.ipynb #89ce357d
 class MLMLearner(EncoderLearner):
     "Trains a masked language model; `mlm_learner` builds one."
 
-    pretrain = EncoderLearner.fit_run
-
     def _default_objective(self) -> Objective:
         return MaskedModelling()
 
+    @takes(RunSettings)
+    def pretrain(self, out: PathLike, cbs: Callbacks = None, **kwargs: object) -> TrainingState:
+        """Train into the folder `out`. Called again after any kind of stop, it carries on.
+
+        >>> state = learn.pretrain("runs/med", epochs=3, lr=1e-4, eval_every=500, watch="wikipedia.jsonl")
+        """
+        return self.fit_run(out, cbs, **kwargs)
+
+    @takes(DataOptions, but=_NOT_FOR_TESTS)
     def test_dl(self, source: object, **kwargs: object) -> ShuffledSortedDL:
-        "A loader over any `source`, masked like the validation set. Takes `seed`, `bs`, `text_col` and the like."
+        """A loader over any `source`, masked like the validation set, whose options hold unless you give others.
+
+        >>> learn.get_preds(dl=learn.test_dl("held-out.txt"))
+        """
         return held_out_loader(self.dls, source, **kwargs)
 
-    def get_preds(
-        self, ds_idx: int = 1, dl: DataLoader | None = None, top_k: int = 5, cbs: Callbacks = None
-    ) -> Predictions:
-        "Row, position, answer and the `top_k` guesses for each target."
+    @takes(DataOptions, but=_NOT_FOR_TESTS)
+    def test(self, source: object, **kwargs: object) -> L:
+        """Like `validate`, on any `source`. The options of the validation set hold unless you give others.
+
+        >>> loss, accuracy, perplexity = learn.test("held-out.csv", text_col="abstract")
+        """
+        return super().test(source, **kwargs)
+
+    def get_preds(  # type: ignore[override]
+        self,
+        ds_idx: int = 1,
+        dl: DataLoader | None = None,
+        top_k: int = 5,
+        cbs: Callbacks = None,
+        *,
+        with_loss: bool = False,
+        inner: bool = False,  # unused, as is `reorder`; fastai passes them
+        reorder: bool = True,
+        **kwargs: object,  # fastai's others, which are refused if they ask for anything
+    ) -> Predictions | PredictionsWithLoss:
+        """Row, position, answer and the `top_k` guesses for each target, and `with_loss` its loss.
+
+        >>> learn.get_preds(with_loss=True).loss.topk(10)
+        """
         check_counts(top_k=top_k)
-        gathered = GatherPreds(top_k)
-        self.validate(ds_idx, dl, [gathered, *L(cbs)])
-        return gathered.result()
+        usual = {"with_input": False, "with_decoded": False, "with_preds": True, "with_targs": True, "act": None}
+        if asked := [name for name, value in kwargs.items() if usual.get(name, ...) is not value]:
+            raise FasthugsError(
+                f"A masked model has many predictions in a row, so get_preds takes no {asked[0]}; use its row, "
+                "position and top_ids, and in place of fastai's Interpretation use learn.top_losses()."
+            )
+        gathered, losses = GatherPreds(top_k), GatherLosses()
+        self.validate(ds_idx, dl, [gathered, *[losses] * with_loss, *L(cbs)])
+        return PredictionsWithLoss(*gathered.result(), losses.columns()[-1]) if with_loss else gathered.result()
+
+    def top_losses(
+        self,
+        k: int | None = 10,  # None for all
+        ds_idx: int = 1,  # 0 for the training set
+        dl: ShuffledSortedDL | None = None,
+        largest: bool = True,  # False finds the most predictable, such as boilerplate
+        min_targets: int = 20,  # a short document is masked again and again, until it has had this many
+    ) -> pd.DataFrame:
+        """The `k` documents with the highest loss, which is where a corpus has its junk.
+
+        >>> learn.top_losses(20, dl=learn.test_dl("crawl.jsonl"))
+        """
+        check_counts(k=k, min_targets=min_targets)
+        return document_losses(self, self.dls[ds_idx] if dl is None else dl, k, largest, min_targets)
 
     def fill_mask(self, text: str, top_k: int = 5) -> pd.DataFrame:
-        "The likeliest tokens for each mask token in `text`."
+        """The likeliest tokens for each mask token in `text`.
+
+        >>> learn.fill_mask("The patient was given [MASK].", top_k=3)
+        """
         return fill_mask(self.model, text, top_k)
 
     def predict(self, item: str) -> tuple[str, Tensor, Tensor]:
-        "`item` with its masks filled, the ids that fill them, and the probabilities `[masks, vocab]`."
+        """`item` with its masks filled, the ids that fill them, and the probabilities `[masks, vocab]`.
+
+        >>> text, ids, probabilities = learn.predict("The patient was given [MASK].")
+        """
         (x, probabilities), vocab = mask_probabilities(self.model, item), self.model.vocab
         x[x == vocab.mask_id] = ids = probabilities[:, : vocab.size].argmax(-1)
         return vocab.tok.decode(vocab.frame.strip(x.tolist())), ids, probabilities
@@ -110,6 +175,7 @@ class MLMLearner(EncoderLearner):
         return rows.show() if show else rows  # type: ignore[func-returns-value]
 
 # %% ../../nbs/objectives/masked.ipynb #9c454065
+@takes(LearnerOptions)
 def mlm_learner(
     dls: DataLoaders,
     model: ModelSource = None,  # a name, folder, preset, config or built model; by default the tokenizer's checkpoint
@@ -121,13 +187,15 @@ def mlm_learner(
     trust_remote_code: bool = False,
     **learner_kwargs: Any,  # for fastai's `Learner`
 ) -> MLMLearner:
-    "A learner for the masked language model `model` on `dls`."
+    """A learner for the masked language model `model` on `dls`.
+
+    >>> dls = MLMDataLoaders.from_files("abstracts.csv", "distilbert/distilroberta-base")
+    >>> mlm_learner(dls).pretrain("runs/med", epochs=3)
+    """
     if not masker_of(dls.train):
         raise FasthugsError(
             "These loaders mask nothing; build them with MLMDataLoaders, MLMBlock or after_batch=MLMTokensLabels(tok)."
         )
-    hub, learner_kwargs = (
-        Hub(revision, token, trust_remote_code),
-        {"loss_func": MLMLoss(label_smoothing)} | learner_kwargs,
-    )
+    hub = Hub(revision, token, trust_remote_code)
+    learner_kwargs = {"loss_func": MLMLoss(label_smoothing)} | chosen(learner_kwargs)
     return build_learner(MLMLearner, dls, MaskedModelling(), model, pretrained, fast, hub, **learner_kwargs)

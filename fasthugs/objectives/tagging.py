@@ -26,17 +26,18 @@ from fasthugs.data.word_rows import WordStore, joined_spans, word_spans
 from fasthugs.errors import FasthugsError
 from fasthugs.folders import PathLike
 from fasthugs.hub import Hub
-from fasthugs.learner.building import build_learner
-from fasthugs.learner.encoder import EncoderLearner
+from fasthugs.learner.building import LearnerOptions, build_learner
+from fasthugs.learner.encoder import Activation, EncoderLearner
 from fasthugs.learner.helpers import ValidationBar
 from fasthugs.model.export import save_pretrained
 from fasthugs.model.heads import ModelSource
 from fasthugs.model.wrapper import WrappedModel
 from fasthugs.objectives.classification import texts_as_source
 from fasthugs.objectives.tagger_model import EntityScore, TagHead, word_logits
-from fasthugs.options import from_keywords
+from fasthugs.options import check_counts, from_keywords
+from fasthugs.signatures import takes
 from fasthugs.text.reading.documents import ReadingLog, is_unicode
-from fasthugs.text.reading.options import ReadOptions
+from fasthugs.text.reading.options import ReadOptions, TagOptions
 from fasthugs.text.reading.sources import read_source
 from fasthugs.text.reading.tags import Entity, Tags, entity_scores
 from fasthugs.text.vocabulary.vocab import Vocab, digest
@@ -87,17 +88,18 @@ def _store_of(texts: object, options: ReadOptions, vocab: Vocab) -> WordStore:
 
 
 _replacing = contextmanager(replacing_yield)
+_NOT_FOR_TAGS = ("pair_col", "rules", "unit")
 
 
 class _GatherWords(LoopCallback):
     needs_every_batch = True
 
-    def __init__(self, words: int, tags: int) -> None:
-        self.probabilities = torch.zeros(words, tags)
+    def __init__(self, words: int, tags: int, act: Activation | None) -> None:
+        self.probabilities, self.act = torch.zeros(words, tags), act
 
     def after_batch(self) -> None:
         words, logits = word_logits(self.learn)
-        self.probabilities[words] = logits.softmax(1)
+        self.probabilities[words] = self.act(logits) if self.act else logits.softmax(1)
 
 # %% ../../nbs/objectives/tagging.ipynb #2dd42e9e
 class TaggerLearner(EncoderLearner):
@@ -105,9 +107,9 @@ class TaggerLearner(EncoderLearner):
 
     objective: Tagging
 
-    def _probabilities(self, dl: TaggedDL, cbs: Callbacks = None) -> Tensor:
+    def _probabilities(self, dl: TaggedDL, cbs: Callbacks = None, act: Activation | None = None) -> Tensor:
         "For each word of the loader's store; zeros for those of other loaders."
-        gathered = _GatherWords(len(dl.store.answers) if dl.plan.parts else 0, len(self.objective.tags.names))
+        gathered = _GatherWords(len(dl.store.answers) if dl.plan.parts else 0, len(self.objective.tags.names), act)
         if dl.n:
             with self.no_bar(), _replacing(self, "metrics", []):  # raw text has no answers
                 self.validate(dl=dl, cbs=[gathered, ValidationBar(), *L(cbs)])
@@ -118,14 +120,30 @@ class TaggerLearner(EncoderLearner):
             raise FasthugsError("There is no validation set; give dl, such as learn.dls.test_dl(source) makes.")
         return dl
 
-    def get_preds(self, ds_idx: int = 1, dl: TaggedDL | None = None, cbs: Callbacks = None) -> tuple[Tensor, Tensor]:
-        "The probabilities `[words, tags]` and the answers `[words]`, in the order of the sentences."
-        dl = self._tagged(self.dls[ds_idx] if dl is None else dl)
-        words = dl.words_in(np.arange(dl.n))
-        return self._probabilities(dl, cbs)[words], torch.from_numpy(dl.store.answers[words])
+    def _outputs(self, dl: TaggedDL, cbs: Callbacks, act: Activation | None) -> tuple[Tensor, Tensor]:
+        words = self._tagged(dl).words_in(np.arange(dl.n))
+        return self._probabilities(dl, cbs, act)[words], torch.from_numpy(dl.store.answers[words])
 
+    def _decoded(self, outputs: Tensor) -> Tensor:
+        return outputs.argmax(1)
+
+    def _inputs(self, dl: TaggedDL) -> list[str]:
+        return [word for number in dl.sentence_numbers for word in dl.store.sentences[number].words]
+
+    @takes(ReadOptions, TagOptions, but=_NOT_FOR_TAGS)
+    def test(self, source: object, **kwargs: object) -> L:
+        """Like `validate`, on any tagged `source`. It is read as the training data was, unless you say otherwise.
+
+        >>> loss, accuracy, precision, recall, f1 = learn.test("test.conll")
+        """
+        return super().test(source, **kwargs)
+
+    @takes(ReadOptions, but=["pair_col"])
     def predict(self, texts: object, **kwargs: object) -> pd.DataFrame:
-        "A row for each entity in `texts`: a text, a list of texts or of lists of words, a DataFrame or a `Path`."
+        """A row for each entity in `texts`: a text, a list of texts or of lists of words, a DataFrame or a `Path`.
+
+        >>> learn.predict("Mutations in BRCA1 cause breast cancer.")
+        """
         options = from_keywords(ReadOptions, kwargs)
         dl = self.dls.loader_for(store := _store_of(texts, options, self.model.vocab))
         confidence, ids = (part.numpy() for part in self._probabilities(dl).max(1))
@@ -139,10 +157,30 @@ class TaggerLearner(EncoderLearner):
 
     def results(self, dl: TaggedDL | None = None) -> pd.DataFrame:
         "A row for each word of the validation set or of `dl`, with the right `answer` and the predicted `tag`."
-        dl, tags = self._tagged(dl), self.objective.tags
+        return self._by_word(dl := self._tagged(dl), self.get_preds(dl=dl)[0])
+
+    def top_losses(
+        self,
+        k: int | None = 10,  # None for all
+        ds_idx: int = 1,  # 0 for the training set
+        dl: TaggedDL | None = None,
+        largest: bool = True,
+    ) -> pd.DataFrame:
+        """The `k` rows of `results` with the highest loss, which is where wrong tags are.
+
+        >>> learn.top_losses(20, ds_idx=0)
+        """
+        check_counts(k=k)
+        dl = self.dls[ds_idx] if dl is None else dl
+        probabilities, _, losses = self.get_preds(dl=dl, with_loss=True)
+        table = self._by_word(dl, probabilities).assign(loss=losses.numpy())
+        return table.sort_values("loss", ascending=not largest, kind="stable")[:k]
+
+    def _by_word(self, dl: TaggedDL, probabilities: Tensor) -> pd.DataFrame:
+        tags = self.objective.tags
         sentences = [dl.store.sentences[number] for number in dl.sentence_numbers]
         words = [(number, *pair) for number, one in enumerate(sentences) for pair in zip(one.words, tags.spelt(one))]
-        confidence, ids = (part.numpy() for part in self.get_preds(dl=dl)[0].max(1))
+        confidence, ids = (part.numpy() for part in probabilities.max(1))
         table = pd.DataFrame(words, columns=["sentence", "word", "answer"])
         return table.assign(tag=np.array(tags.names, object)[ids], probability=confidence)
 
@@ -162,6 +200,7 @@ class TaggerLearner(EncoderLearner):
         return shown.show() if show else shown  # type: ignore[func-returns-value]
 
 
+@takes(LearnerOptions)
 def tagger_learner(
     dls: DataLoaders,
     model: ModelSource = None,  # a name, folder, preset, config or built model; by default the tokenizer's checkpoint
@@ -172,7 +211,11 @@ def tagger_learner(
     trust_remote_code: bool = False,
     **learner_kwargs: Any,  # for fastai's `Learner`
 ) -> TaggerLearner:
-    "A learner that fine-tunes the encoder `model` on the tagged `dls`."
+    """A learner that fine-tunes the encoder `model` on the tagged `dls`.
+
+    >>> dls = TaggerDataLoaders.from_files("train.conll", "runs/med/model", valid="dev.conll")
+    >>> tagger_learner(dls).fit_run("runs/ner", epochs=3)
+    """
     if not isinstance(dls.train, TaggedDL):
         raise FasthugsError("These loaders have no tags; build them with TaggerDataLoaders.")
     objective, hub = Tagging(dls.train.tags), Hub(revision, token, trust_remote_code)

@@ -30,7 +30,7 @@ class LoopCallback(Callback):
 
 
 @contextmanager
-def overriding(cb: Callback, **changes: object) -> Iterator[None]:
+def overriding(cb: object, **changes: object) -> Iterator[None]:
     "Give `cb` other attributes, or other methods for its events, for a while."
     own = {name: vars(cb)[name] for name in changes if name in vars(cb)}
     vars(cb).update(changes)

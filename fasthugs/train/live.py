@@ -92,9 +92,7 @@ class LiveState:
     measuring: list[Metric] | None = None  # those of a validation in mid-fit, in place of the `Recorder`'s
     on_validation: list[Callable[[Figures], None]] = field(default_factory=list)
     validations_end_epochs: bool = False  # `after_epoch` follows each validation, and not each pass
-    table: list[dict[str, object]] = field(
-        default_factory=list
-    )  # the `Recorder`'s rows with their steps, of all starts
+    table: list[dict[str, object]] = field(default_factory=list)  # the `Recorder`'s rows, of all starts
     shows_table: bool = False  # so that a line for each validation would say the same again
 
     was_finished: bool = False  # before this start

@@ -14,6 +14,22 @@ from fastai.optimizer import OptimWrapper, set_item_pg
 from torch import Tensor, nn
 
 # %% ../../nbs/train/optimizer.ipynb #cea27446
+class _Hypers(dict):
+    "Those of one group. `ReduceLROnPlateau` assigns to them, which has to reach the optimizer."
+
+    def __init__(self, opt: OptimWrapper, index: int) -> None:
+        self.opt, self.index, group = opt, index, opt.opt.param_groups[2 * index]
+        mom, sqr_mom = group["betas"]
+        super().__init__(lr=group["lr"], wd=group["weight_decay"], mom=mom, sqr_mom=sqr_mom, eps=group["eps"])
+
+    def __setitem__(self, name: str, value: float) -> None:
+        super().__setitem__(name, value)
+        self.opt.set_hyper(name, [value if own.index == self.index else own[name] for own in self.opt.hypers])
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, float]]]:
+        return dict, (dict(self),)
+
+
 class AdamW(OptimWrapper):
     "AdamW that decays matrices only. The defaults are RoBERTa's."
 
@@ -45,11 +61,7 @@ class AdamW(OptimWrapper):
 
     @property
     def hypers(self) -> list[dict[str, float]]:
-        groups = self.opt.param_groups[::2]
-        return [
-            {"lr": g["lr"], "wd": g["weight_decay"], "mom": g["betas"][0], "sqr_mom": g["betas"][1], "eps": g["eps"]}
-            for g in groups
-        ]
+        return [_Hypers(self, index) for index in range(len(self.opt.param_groups) // 2)]
 
     def _set_hyper(self, k: str, v: Sequence[float]) -> None:
         for index, group in enumerate(self.opt.param_groups):

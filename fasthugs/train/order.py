@@ -12,10 +12,10 @@ from enum import IntEnum
 class Order(IntEnum):
     "Where each of our callbacks stands."
 
+    STOCK_FIXES = -60  # before any of fastai's can change the model
     STATE = -9  # right after fastai has set the mode, so that all others read a current state
     RANKS = -8  # before anyone reads the loss, which it makes that of all ranks
     PRUNING = -7  # so that others see pruned gradients and weights
-    STOCK_FIXES = -5  # before fastai's trackers start
     ACCUMULATION = 5  # it cancels the step of a batch that does not complete one, before anything is unscaled
     PRECISION = 10  # unscales the gradients before they are clipped
     SAFE_STEP = 12  # after any clipping of the user's
@@ -27,8 +27,8 @@ class Order(IntEnum):
     VALIDATION = 70  # before the length is judged, so that the clock includes it
     LENGTH = 80  # before the signals, so that a run which is done counts as finished
     SIGNALS = 81  # before anything that prints, since it also guards the output
+    NOTEBOOK = 84  # takes its places in the cell's output before the log's bar, which they would cut in two
     LOG = 85  # before the checkpoint, which must never be ahead of it
-    NOTEBOOK = 86  # draws what the log has written
     CHECKPOINT = 95  # once all others have dealt with the step
     FOLDER = 96  # under the checkpoints' lock, and after the best weights are back
     TARGETS = 100  # last, so that others see and may change the ordinary `(x, y)`

@@ -6,14 +6,18 @@
 __all__ = ['GatherTargets', 'Predictions', 'GatherPreds']
 
 # %% ../../nbs/train/predictions.ipynb #6dbbf08d
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
+from fastai.layers import NoneReduce
 from torch import Tensor
 
 from ..data.masking import IGNORE
 from ..errors import FasthugsError
 from .callbacks import LoopCallback
+from .metrics import MLMLoss
 from .order import Order
 
 # %% ../../nbs/train/predictions.ipynb #2004d8db
@@ -32,7 +36,61 @@ class GatherTargets(LoopCallback):
         current.tokens, current.targets, current.hits = batch.token_count, batch.target_count, None
         learn.xb, learn.yb = (batch.ids, batch.targets), (batch.answers,)
 
-# %% ../../nbs/train/predictions.ipynb #263048bb
+# %% ../../nbs/train/predictions.ipynb #a6c8c132
+class GatherByTarget(LoopCallback):
+    "Keeps `values` for each target of a validation."
+
+    needs_every_batch = True
+
+    def __init__(self) -> None:
+        self.batches: list[tuple[Tensor, ...]] = []
+        self.rows_seen = 0
+
+    def values(self) -> tuple[Tensor, ...]:
+        "Tensors `[targets, ...]` of the current batch."
+        return self.learn.pred.float(), self.learn.yb[0]
+
+    def after_batch(self) -> None:
+        learn, placed = self.learn, self.learn.live.batch.placed
+        assert placed
+        (count, length), answers = learn.xb[0].shape, placed.answers.cpu()
+        is_empty = answers.isnan() if answers.is_floating_point() else answers == IGNORE  # XLA has empty slots
+        filled = ~(is_empty.flatten(1).all(1) if is_empty.ndim > 1 else is_empty)
+        positions = learn.xb[1].positions.cpu()[filled]
+        if learn.live.batch.source is not None:
+            rows = torch.from_numpy(learn.live.batch.rows)
+        else:
+            rows = self.rows_seen + torch.arange(count)
+        self.rows_seen += count
+        found = (part.cpu()[filled] for part in self.values())
+        self.batches.append((rows[positions // length], positions % length, *found))
+
+    def columns(self) -> list[Tensor]:
+        "Each target's row, its position, and its `values`."
+        columns = [torch.cat(column) for column in zip(*self.batches)]
+        order = columns[0].argsort(stable=True)
+        return [column[order] for column in columns]
+
+# %% ../../nbs/train/predictions.ipynb #c36f4571
+def target_losses(loss_func: Callable[[Tensor, Tensor], Tensor], pred: Tensor, answers: Tensor) -> Tensor:
+    "A loss for each target."
+    if not len(pred):
+        return pred.new_zeros(0)
+    if type(loss_func) is MLMLoss:
+        return F.cross_entropy(pred, answers, reduction="none")
+    if hasattr(loss_func, "reduction"):
+        with NoneReduce(loss_func) as unreduced:
+            return unreduced(pred, answers).as_subclass(Tensor).reshape(len(pred), -1).mean(1)
+    return torch.stack([loss_func(*one) for one in zip(pred.split(1), answers.split(1))])
+
+
+class GatherLosses(GatherByTarget):
+    "Keeps each target's loss."
+
+    def values(self) -> tuple[Tensor, ...]:
+        return (target_losses(self.learn.loss_func, *super().values()),)
+
+# %% ../../nbs/train/predictions.ipynb #f17d0269
 class Predictions(NamedTuple):
     "What `get_preds` returns: one entry for each target, by row and then by position."
 
@@ -43,31 +101,29 @@ class Predictions(NamedTuple):
     top_probs: Tensor  # [targets, k]
 
 
-class GatherPreds(LoopCallback):
+class GatherPreds(GatherByTarget):
     "Keeps each target's `top_k` guesses. All the logits of a validation set would fill any memory."
 
-    needs_every_batch = True
-
     def __init__(self, top_k: int) -> None:
+        super().__init__()
         self.top_k = top_k
-        self.batches: list[tuple[Tensor, ...]] = []
-        self.rows_seen = 0
 
-    def after_batch(self) -> None:
-        learn = self.learn
-        (count, length), filled = learn.xb[0].shape, learn.yb[0].cpu() != IGNORE  # XLA has empty slots
-        positions = learn.xb[1].positions.cpu()[filled]
-        if learn.live.batch.source is not None:
-            rows = torch.from_numpy(learn.live.batch.rows)
-        else:
-            rows = self.rows_seen + torch.arange(count)
-        self.rows_seen += count
-        best = learn.pred.float().softmax(-1).topk(min(self.top_k, learn.pred.shape[-1]))
-        found = (learn.yb[0], best.indices, best.values)
-        self.batches.append((rows[positions // length], positions % length, *(part.cpu()[filled] for part in found)))
+    def values(self) -> tuple[Tensor, ...]:
+        logits, answers = super().values()
+        best = logits.softmax(-1).topk(min(self.top_k, logits.shape[-1]))
+        return answers, best.indices, best.values
 
     def result(self) -> Predictions:
         "The gathered predictions."
-        columns = [torch.cat(column) for column in zip(*self.batches)]
-        order = columns[0].argsort(stable=True)
-        return Predictions(*(column[order] for column in columns))
+        return Predictions(*self.columns())
+
+# %% ../../nbs/train/predictions.ipynb #60abf141
+class PredictionsWithLoss(NamedTuple):
+    "`Predictions`, and each target's loss."
+
+    row: Tensor
+    position: Tensor
+    answer: Tensor
+    top_ids: Tensor
+    top_probs: Tensor
+    loss: Tensor

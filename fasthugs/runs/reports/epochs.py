@@ -14,7 +14,7 @@ from functools import partial
 from fastai.callback.core import Callback, CancelFitException
 from fastai.callback.progress import CSVLogger
 from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback, TrackerCallback
-from fastai.learner import Recorder
+from fastai.learner import Learner, Recorder
 from fastcore.foundation import L
 from fastcore.imports import noop
 from fastprogress.fastprogress import format_time
@@ -24,6 +24,11 @@ from fasthugs.train.live import Figures, watched_figure
 from fasthugs.train.order import Order
 
 # %% ../../../nbs/runs/reports/epochs.ipynb #16d4eba0
+def _after_removal(cb: Callback, learn: Learner, event: Callable[[], None]) -> None:
+    with overriding(cb, learn=learn):  # the fit has let go of its callbacks by now
+        event()
+
+
 class ValidationsAsEpochs(RunCallback):
     "Gives the `Recorder` a row, and calls `after_epoch`, at each validation of a run."
 
@@ -44,6 +49,7 @@ class ValidationsAsEpochs(RunCallback):
             recorder.metric_names = recorder.metric_names[:at] + self.watched + recorder.metric_names[at:]
         for cb in self._stock(EarlyStoppingCallback):
             live.cleanup.enter_context(overriding(cb, after_epoch=partial(self._stop_early, cb.after_epoch)))
+        self.trackers = {f"{cb} {cb.monitor}": cb for cb in self._stock(TrackerCallback)}
         self.postponed = [(cb, cb.after_fit) for cb in self._stock(SaveModelCallback)]
         for cb, _ in self.postponed:
             live.cleanup.enter_context(overriding(cb, after_fit=noop))
@@ -90,20 +96,17 @@ class ValidationsAsEpochs(RunCallback):
             has_best = cb.best is not None and math.isfinite(cb.best)
             is_saved = has_best and (learn.path / learn.model_dir / f"{cb.fname}.pth").exists()
             if cb.at_end or (learn.state.finished and learn.ranks.lead(partial(bool, is_saved))):
-                learn.live.cleanup.callback(after_fit)
-
-    def _trackers(self) -> dict[str, Callback]:
-        return {f"{cb} {cb.monitor}": cb for cb in self._stock(TrackerCallback)}
+                learn.live.cleanup.callback(_after_removal, cb, learn, after_fit)
 
     def state_dict(self) -> dict[str, object]:
         goes_on = not self.learn.state.finished  # an extended run has its whole patience again
-        found = {name: [float(cb.best), vars(cb).get("wait", 0) * goes_on] for name, cb in self._trackers().items()}
+        found = {name: [float(cb.best), vars(cb).get("wait", 0) * goes_on] for name, cb in self.trackers.items()}
         return {"table": self.learn.live.table, "trackers": found}
 
     def load_state_dict(self, saved: dict[str, dict]) -> None:
         learn = self.learn
         learn.live.table = list(saved["table"])
-        for name, cb in self._trackers().items():
+        for name, cb in self.trackers.items():
             if name in saved["trackers"]:
                 cb.best, cb.wait = saved["trackers"][name]
         for cb in self._stock(CSVLogger):

@@ -37,7 +37,8 @@ def table_html(rows: Sequence[Mapping[str, object]]) -> str:
     body = "".join(
         f"<tr>{''.join(f'<td>{_cell(row.get(name, math.nan))}</td>' for name in columns)}</tr>" for row in rows
     )
-    return f'<table class="dataframe tex2jax_ignore mathjax_ignore"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+    classes = "dataframe tex2jax_ignore mathjax_ignore"  # a file's name may hold `$`
+    return f'<table class="{classes}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
 
 # %% ../../../nbs/runs/reports/notebook.ipynb #86bb0d2e
 _PAUSE_FACTOR = 100
@@ -54,7 +55,7 @@ class NotebookReport(RunCallback):
     def before_fit(self) -> None:
         live = self.learn.live
         self.displays: dict[str, str] = {}
-        self.next_drawing = time.perf_counter() + 2
+        self.next_drawing, self.closing_costs = time.perf_counter() + 2, live.seconds_to_finish
         live.shows_table = hasattr(self.learn, "recorder")
         live.on_validation.append(self._show_table)
 
@@ -72,7 +73,15 @@ class NotebookReport(RunCallback):
         if self.learn.live.table:
             self._show("table", HTML(table_html(self.learn.live.table)))
 
-    before_epoch = after_train = _show_table
+    def before_epoch(self) -> None:
+        from IPython.display import HTML
+
+        for name in ("table", "plot"):
+            if name not in self.displays:
+                self._show(name, HTML(""))
+        self._show_table()
+
+    after_train = _show_table
 
     def _draw(self) -> None:
         from IPython.display import Image
@@ -82,7 +91,7 @@ class NotebookReport(RunCallback):
             with TemporaryDirectory() as scratch:
                 plot_losses(records, picture := Path(scratch) / "loss.png")
                 self._show("plot", Image(picture.read_bytes(), width=680))
-        took = self.learn.live.seconds_to_finish["notebook"] = time.perf_counter() - began
+        took = self.closing_costs["notebook"] = time.perf_counter() - began
         self.next_drawing = time.perf_counter() + max(2, _PAUSE_FACTOR * took)
 
     def after_batch(self) -> None:
