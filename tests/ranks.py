@@ -11,7 +11,7 @@ from fastai.metrics import accuracy
 from helpers import TAGGED, TEXTS, At, Watch, tiny_classifier, tiny_learner, tiny_tagger, weights
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from fasthugs.lm import Callback, FasthugsError
+from fasthugs.lm import Callback, CSVLogger, EarlyStoppingCallback, FasthugsError, SaveModelCallback
 
 # With bs=15 an epoch has an odd number of batches, so that a rank is left without one.
 TWINS = {
@@ -28,7 +28,7 @@ def classifiers(tok, ranks):
     for labelling, family, prune in (("class", "bert", 0.5), ("multi", "modernbert", None)):
         learn = tiny_classifier(tok, labelling, family)
         learn.fit_run(f"{labelling}-{ranks}", epochs=1, accumulate=2 // ranks, prune=prune)
-        found[labelling] = (list(learn.validate()), learn.get_preds()[0])
+        found[labelling] = (list(learn.validate()), learn.get_preds(with_loss=True))
     return found
 
 
@@ -39,6 +39,14 @@ def tagger(tok, ranks):
     learn.fit_run(f"tagger-{ranks}", epochs=2, accumulate=2 // ranks)
     assert 0 < learn.state.metrics["valid_f1"] < 1
     return learn.state.metrics, list(learn.validate()), list(learn.test(TAGGED[:1])), learn.get_preds()
+
+
+def watching(tok, ranks):
+    "One watched text has a single batch, which leaves a rank idle. fastai's callbacks decide the end."
+    learn, watch = tiny_learner(tok, dropout=0.0), {"many": TEXTS[:40], "one": [TEXTS[0][:40]]}
+    cbs = [EarlyStoppingCallback(min_delta=9), SaveModelCallback(fname=f"best-{ranks}"), CSVLogger(f"log-{ranks}.csv")]
+    state = learn.pretrain(f"watching-{ranks}", steps=9, eval_every=2, accumulate=2 // ranks, watch=watch, cbs=cbs)
+    return state.step, state.first_metrics, state.metrics, learn.top_losses(3, min_targets=1)["loss"].tolist()
 
 
 def twin(tok, name, ranks, cbs=None):
@@ -96,6 +104,7 @@ def main(tok):
     stop("resumed", steps=9, cbs=At(3, lambda _: signal.raise_signal(signal.SIGINT)))
     stop("resumed", steps=9)
     stop("calm", steps=9)
+    stop("watched", steps=9, watch={"other": TEXTS[:9]})
     stop("time", time_limit=1.5)
     stop(
         "patience",
@@ -108,6 +117,7 @@ def main(tok):
         found["nan"] = error_of(lambda: stop("nan", steps=99, cbs=PoisonRankOne))
 
     found["classifiers"] = classifiers(tok, ranks=2)
+    found["watching"] = watching(tok, ranks=2)
     found["tagger"] = tagger(tok, ranks=2)
     learn = tiny_learner(tok)
     learn.fit_one_cycle(1, 1e-2)

@@ -63,6 +63,14 @@ def test_a_tagger_on_two_ranks_is_that_of_one(checkpoint, two_ranks):
         torch.testing.assert_close(found["tagger"], alone, atol=1e-4, rtol=0)
 
 
+def test_two_ranks_watch_as_one_does_and_it_changes_no_weight(checkpoint, two_ranks):
+    alone = ranks.watching(checkpoint, ranks=1)
+    for found in two_ranks[0]:
+        torch.testing.assert_close(found["watching"], alone, atol=0, rtol=1e-4)
+        assert same_weights(found["watched"][2], found["calm"][2])
+    assert alone[0] == 4 and len((two_ranks[1] / "log-2.csv").read_text().splitlines()) == 4
+
+
 def test_classifiers_on_two_ranks_are_those_of_one(checkpoint, two_ranks):
     alone = ranks.classifiers(checkpoint, ranks=1)
     for found in two_ranks[0]:

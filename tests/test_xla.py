@@ -80,7 +80,17 @@ def test_a_classifier_follows_the_cpus(tok, labelling, prune):
     assert on_xla.hf_model.device.type == "xla" and on_xla.state.metrics == pytest.approx(
         on_cpu.state.metrics, rel=1e-3
     )
-    torch.testing.assert_close(on_xla.get_preds(), on_cpu.get_preds(), atol=1e-3, rtol=0)
+    torch.testing.assert_close(on_xla.get_preds(with_loss=True), on_cpu.get_preds(with_loss=True), atol=1e-3, rtol=0)
+
+
+@pytest.mark.xla
+def test_watching_changes_no_weight(tok):
+    plain, learn, on_cpu = (learner(tok, "bert", 0.1, join=True, max_seq_len=12) for _ in range(3))
+    first = on_cpu.test(VARIED[:9])[0]
+    plain.pretrain("plain", steps=4, eval_every=2, device="xla")
+    state = learn.pretrain("run", steps=4, eval_every=2, device="xla", watch={"other": VARIED[:9]})
+    assert same_weights(weights(plain), weights(learn))
+    assert state.first_metrics["valid_loss_other"] == pytest.approx(first, rel=1e-3)
 
 
 @pytest.mark.xla

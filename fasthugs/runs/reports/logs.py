@@ -165,9 +165,9 @@ class RunLog(RunCallback):
         self._open()
         self._flush()
         self._write({"step": self.learn.state.step, **metrics})
-        self.learn.say(
-            f"step {self.learn.state.step:,}: " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
-        )
+        if not self.learn.live.shows_table:
+            figures = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+            self.learn.say(f"step {self.learn.state.step:,}: {figures}")
 
     def _write(self, record: Record) -> None:
         self.file.write(record)

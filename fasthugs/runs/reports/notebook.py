@@ -11,9 +11,9 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from fasthugs.runs.reports.log_files import plot_losses, read_metrics
+from fasthugs.runs.reports.log_files import read_metrics
+from fasthugs.runs.reports.plots import curves_of, picture
 from fasthugs.train.callbacks import RunCallback
 from fasthugs.train.live import Figures
 from fasthugs.train.order import Order
@@ -88,9 +88,7 @@ class NotebookReport(RunCallback):
 
         began = time.perf_counter()
         if self.log_file.exists() and len(records := read_metrics(self.log_file)) > 1:
-            with TemporaryDirectory() as scratch:
-                plot_losses(records, picture := Path(scratch) / "loss.png")
-                self._show("plot", Image(picture.read_bytes(), width=680))
+            self._show("plot", Image(picture(tuple(curves_of(records)), "png"), width=680))
         took = self.closing_costs["notebook"] = time.perf_counter() - began
         self.next_drawing = time.perf_counter() + max(2, _PAUSE_FACTOR * took)
 
