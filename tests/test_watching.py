@@ -1,6 +1,7 @@
 import gzip
 import json
 import time
+from itertools import count
 from pathlib import Path
 
 import nbformat
@@ -10,6 +11,7 @@ import yaml
 from helpers import LABELLED, TEXTS, At, logged, same_weights, tiny_classifier, tiny_config, tiny_learner, weights
 from nbclient import NotebookClient
 
+from fasthugs.cli.main import main
 from fasthugs.lm import Callback, FasthugsError, MLMDataLoaders, mlm_learner
 
 OTHER = [" ".join(reversed(text.split())) for text in TEXTS[:30]]
@@ -83,8 +85,9 @@ def test_bad_watched_files_are_named_before_any_training(tok, news):
         ("empty.txt", "watched text 'empty'"),
         (LABELLED, "sources with names"),
     ]:
-        with pytest.raises(FasthugsError, match=message):
-            learn.pretrain("run", watch=watch)
+        for start in (learn.pretrain, learn.dry_run):
+            with pytest.raises(FasthugsError, match=message):
+                start("run", watch=watch)
     assert not Path("run").exists()
 
 
@@ -102,6 +105,20 @@ def test_a_time_limit_reserves_for_watching(tok, monkeypatch):
     assert 45 < now[0] <= 60
 
 
+def test_a_dry_run_counts_the_watched_texts(tok, monkeypatch):
+    monkeypatch.setattr("fasthugs.runs.planning.timing.perf_counter", count().__next__)  # a second for each batch
+    learn = tiny_learner(tok)
+    plain, watching = (learn.dry_run(steps=2, watch=watch) for watch in (None, {"again": learn.dls.valid}))
+    assert watching.validation_seconds == 2 * plain.validation_seconds > 0
+
+
+def test_the_flag_and_the_saved_settings(checkpoint, corpus, news):
+    main(["pretrain", corpus, "--model", checkpoint, "--watch", news, "--steps", "1", "--out", "run"])
+    main(["pretrain", "--config", "run/config.yml", "--out", "again"])
+    first, second = ([record["valid_loss_news"] for record in logged(run)] for run in ("run", "again"))
+    assert first == second and len(first) == 2
+
+
 def test_a_notebook_shows_a_table_a_plot_and_a_summary(checkpoint, corpus, news):
     cell = f"""from fasthugs.lm import *
 dls = MLMDataLoaders.from_files({corpus!r}, {checkpoint!r}, max_seq_len=48, device="cpu")
@@ -109,6 +126,7 @@ mlm_learner(dls).pretrain("run", steps=4, eval_every=2, watch={news!r}, cbs=Show
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell)])
     outputs = NotebookClient(notebook, timeout=300).execute().cells[0].outputs
     [table], [_] = ([o.data[kind] for o in outputs if kind in o.get("data", {})] for kind in ("text/html", "image/png"))
+    assert not any("valid_loss" in output.get("text", "") for output in outputs)
     assert "<th>valid_loss_news</th>" in table and table.count("<tr>") == 4
     assert f"<td>{logged('run')[-1]['valid_loss']:.6f}</td>" in table
     assert outputs[-1].data["text/plain"].startswith("Finished (steps): 4 steps")

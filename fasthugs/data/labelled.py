@@ -15,18 +15,19 @@ import numpy as np
 import pandas as pd
 import torch
 from fastai.torch_core import default_device
+from fastcore.foundation import L
 from fasttransform import Pipeline
 
 from .corpus import Corpus, Split
+from .interpreting import ShownTexts, VocabAndNames, display_table
 from .loader import ShuffledSortedDL, Tensors
 from .options import BatchOptions, ClassifierOptions
 from .recipes import NO_SOURCE, RecipeLoaders, vocab_and_options
 from .transforms import AddSpecialTokens, MLMTokenizer
-from ..errors import FasthugsError, printable, warn
+from ..errors import FasthugsError, warn
 from ..folders import PathLike
 from ..hub import Hub
 from ..options import from_keywords
-from ..progress import in_notebook
 from ..signatures import takes
 from ..text.reading.documents import Document, Pair
 from ..text.reading.labels import Example, Labels, read_examples
@@ -72,8 +73,19 @@ class LabelledDL(ShuffledSortedDL):
     cuts_short = True
 
     def __init__(self, dataset: Corpus, labels: Labels, **kwargs: Any) -> None:
-        super().__init__(dataset, **kwargs)
         self.labels = labels
+        super().__init__(dataset, **kwargs)
+
+    @property
+    def vocab(self) -> VocabAndNames:
+        "The tokenizer's vocabulary; `vocab[1]` has the labels, as in fastai."
+        return VocabAndNames(super().vocab, self.labels.names)
+
+    @property
+    def items(self) -> list[Example]:
+        "Each row's document and label, which `test_dl` takes back."
+        labels = (label if isinstance(label, list) else str(label) for label in self.labels.decode(self.answers()))
+        return [Example(*pair, f"row {row}") for row, pair in enumerate(zip(self.documents(), labels))]
 
     def new(self, dataset: Corpus | None = None, **kwargs: Any) -> "LabelledDL":
         "A loader like this one."
@@ -111,13 +123,25 @@ class LabelledDL(ShuffledSortedDL):
         "A row without an answer. It has a token, since a mean over none would be NaN."
         return torch.full((1, 1), self.vocab.mask_id), torch.from_numpy(self.answers(slice(0)))
 
+    def _pre_show_batch(self, b: Tensors, max_n: int = 9) -> tuple[ShownTexts, list[object], L]:
+        x, y = (part[:max_n].cpu() for part in b)
+        texts = ShownTexts(self.vocab.tok.decode(row[row != self.vocab.pad_id]) for row in x)
+        labels = self.labels.decode(y.numpy())
+        return texts, labels, L(zip(texts, labels))
+
+    def show_results(self, b: Tensors, out: Tensors, max_n: int = 9) -> None:
+        "Show the rows of `b` with their answers, and the decoded predictions `out`."
+        texts, answers, _ = self._pre_show_batch(b, max_n)
+        show_table(
+            pd.DataFrame({"text": texts, "answer": answers, "label": self.labels.decode(out[0][:max_n].numpy())})
+        )
+
     def show_batch(  # type: ignore[override]
         self, b: Tensors | None = None, max_n: int = 6, show: bool = True, **kwargs: object
     ) -> pd.DataFrame | None:
         "Show rows as the model gets them, with their labels."
-        x, y = (part[:max_n].cpu() for part in b or self.one_batch())
-        texts = [self.vocab.tok.decode(row[row != self.vocab.pad_id]) for row in x]
-        frame = pd.DataFrame({"text": texts, "label": self.labels.decode(y.numpy())})
+        texts, labels, _ = self._pre_show_batch(b or self.one_batch(), max_n)
+        frame = pd.DataFrame({"text": texts, "label": labels})
         if not show:
             return frame
         show_table(frame)
@@ -126,13 +150,7 @@ class LabelledDL(ShuffledSortedDL):
 
 def show_table(frame: pd.DataFrame) -> None:
     "Display `frame` with room for its texts."
-    with pd.option_context("display.max_colwidth", 300 if in_notebook() else 80, "display.html.use_mathjax", False):
-        if in_notebook():
-            from IPython.display import display
-
-            display(frame)
-        else:
-            print(printable(str(frame), keep="\n"))
+    display_table(frame)
 
 # %% ../../nbs/data/labelled.ipynb #50aff8aa
 class ClassifierDataLoaders(RecipeLoaders):
@@ -201,10 +219,13 @@ class ClassifierDataLoaders(RecipeLoaders):
         return self.valid.new(Corpus([store], self.valid_ds.tfms, 1))  # type: ignore[list-item]
 
     @takes(ReadOptions, LabelOptions)
-    def test_dl(self, test_items: object, **kwargs: Any) -> LabelledDL:
+    def test_dl(self, test_items: object, with_labels: bool = True, process: bool = True, **kwargs: Any) -> LabelledDL:
         """A loader over another labelled source; keywords such as `label_col` say how to read it.
+
+        `with_labels` and `process` have no effect; fastai passes them.
 
         >>> learn.validate(dl=dls.test_dl("held-out.csv"))
         """
-        examples = read_examples(test_items, self.options_with(kwargs))
+        are_read = isinstance(test_items, list | L) and len(test_items) and isinstance(test_items[0], Example)
+        examples = list(test_items) if are_read else read_examples(test_items, self.options_with(kwargs))  # type: ignore[call-overload]
         return self.loader_for(LabelledStore.of(examples, self.train.labels, self.train.vocab))

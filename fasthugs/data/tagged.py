@@ -18,6 +18,7 @@ from fasttransform import Pipeline
 
 from fasthugs.data.corpus import Corpus, Split
 from fasthugs.data.display import TaggedRows
+from fasthugs.data.interpreting import VocabAndNames
 from fasthugs.data.loader import ShuffledSortedDL, Tensors
 from fasthugs.data.masking import IGNORE
 from fasthugs.data.options import BatchOptions, TaggerOptions
@@ -40,8 +41,13 @@ class TaggedDL(ShuffledSortedDL):
     windows = WordWindows
 
     def __init__(self, dataset: Corpus, tags: Tags, **kwargs: Any) -> None:
-        super().__init__(dataset, **kwargs)
         self.tags = tags
+        super().__init__(dataset, **kwargs)
+
+    @property
+    def vocab(self) -> VocabAndNames:
+        "The tokenizer's vocabulary; `vocab[1]` has the tags, as in fastai."
+        return VocabAndNames(super().vocab, self.tags.names)
 
     def new(self, dataset: Corpus | None = None, **kwargs: Any) -> "TaggedDL":
         "A loader like this one."

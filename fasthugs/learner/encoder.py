@@ -30,6 +30,7 @@ from ..model.wrapper import WrappedModel
 from ..options import from_keywords
 from ..rank import is_leader
 from ..runs.identity import weights_sample
+from ..runs.planning.dry_run import DryRunReport, dry_run
 from ..runs.run import run
 from ..runs.settings import RunSettings
 from ..signatures import takes
@@ -169,6 +170,14 @@ class EncoderLearner(ResumableLearner):
         """
         run(self, out, from_keywords(RunSettings, kwargs), cbs)
         return self.state
+
+    @takes(RunSettings)
+    def dry_run(self, out: PathLike | None = None, **kwargs: object) -> DryRunReport:
+        """Print and return what `fit_run` would take with these settings. Nothing is written, and no weight changes.
+
+        >>> learn.dry_run(epochs=3, eval_every=500).seconds
+        """
+        return dry_run(self, out, **kwargs)
 
     @takes(ReadOptions)
     def test_dl(self, source: object, **kwargs: object) -> DataLoader:

@@ -6,8 +6,8 @@
 __all__ = ['run']
 
 # %% ../../nbs/runs/run.ipynb #b85015a4
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,7 +17,6 @@ from fastai.callback.progress import ProgressCallback
 from fastai.callback.schedule import LRFinder, ParamScheduler
 from fastai.callback.tracker import ReduceLROnPlateau
 from fastai.data.load import DataLoader
-from fastai.learner import replacing_yield
 from fastcore.foundation import L
 
 from ..data.loader import ShuffledSortedDL
@@ -27,8 +26,8 @@ from ..devices.hogwild import Hogwild
 from ..devices.precision import MixedPrecision
 from ..errors import FasthugsError, warn
 from ..folders import PathLike, check_not_input, check_ours
-from ..model.stock import StockModel
 from ..progress import in_notebook
+from .applying import apply_settings
 from .checkpoints import Checkpointing
 from .config import resolved_config
 from .folder import RunFolder, check_model_is_safe
@@ -37,7 +36,7 @@ from .length import RunLength
 from .reports.epochs import ValidationsAsEpochs
 from .reports.logs import RunLog
 from .reports.notebook import NotebookReport
-from .resolving import OPT_FUNCS, resolved_settings
+from .resolving import resolved_settings
 from .settings import RunSettings
 from .stopping import StopOnSignal, ValidateEvery
 from .watching import watched_loaders, watched_sources
@@ -50,9 +49,6 @@ if TYPE_CHECKING:
     from fasthugs.learner.encoder import EncoderLearner
 
 # %% ../../nbs/runs/run.ipynb #91b96c03
-_replacing = contextmanager(replacing_yield)
-
-
 def _callbacks(out: Path, settings: RunSettings, watched: Mapping[str, DataLoader] | None = None) -> list[RunCallback]:
     return [
         TokenAccumulation(settings.accumulate, settings.accumulate_tokens),
@@ -80,41 +76,6 @@ def _superseded(cbs: list[Callback], ours: list[RunCallback]) -> list[Callback]:
     if named := [type(cb).__name__ for cb in found if not isinstance(cb, ProgressCallback | MixedPrecision)]:
         warn(f"A run sets the rate, steps, logs and saves by its own settings, so it sets aside {', '.join(named)}.")
     return found
-
-
-@contextmanager
-def _recomputing(hf_model: StockModel) -> Iterator[None]:
-    if not hf_model.supports_gradient_checkpointing:
-        raise FasthugsError(
-            f"{type(hf_model).__name__} has no gradient checkpointing; lower bs and raise accumulate instead."
-        )
-    hf_model.activation_checkpointing_enable()
-    hf_model.disable_input_require_grads()  # a hook that only reentrant checkpoints need
-    try:
-        yield
-    finally:
-        hf_model.activation_checkpointing_disable()
-
-
-def _apply(learn: "EncoderLearner", settings: RunSettings, stack: ExitStack) -> None:
-    "The settings that change the learner itself, until `stack` is closed."
-    if settings.train_mlm_probability:
-        stack.enter_context(learn.dls.train.masking_at(settings.train_mlm_probability))
-    if settings.optimizer:
-        stack.enter_context(_replacing(learn, "opt_func", OPT_FUNCS[settings.optimizer]))
-    if settings.label_smoothing is not None:
-        if not hasattr(learn.loss_func, "label_smoothing"):
-            raise FasthugsError("This learner's loss function has no label_smoothing; leave it out.")
-        stack.enter_context(_replacing(learn.loss_func, "label_smoothing", settings.label_smoothing))
-    learn.placement.require(*(name for name in ("gradient_checkpointing", "compile") if getattr(settings, name)))
-    if settings.gradient_checkpointing and not learn.hf_model.is_activation_checkpointing:
-        stack.enter_context(_recomputing(learn.hf_model))
-    if settings.compile:
-        if not learn.model.encoder:
-            raise FasthugsError(
-                "compile needs the fast path of an unchanged BERT, RoBERTa, XLM-R or ModernBERT; leave it off."
-            )
-        stack.enter_context(_replacing(learn.model, "compiles_layers", True))
 
 
 def run(learn: "EncoderLearner", out: PathLike, settings: RunSettings, cbs: Callbacks = None) -> None:
@@ -145,7 +106,7 @@ def run(learn: "EncoderLearner", out: PathLike, settings: RunSettings, cbs: Call
         stack.enter_context(learn.removed_cbs([cb for cb in set_aside if cb in learn.cbs]))
         stack.enter_context(learn.no_logging())
         stack.enter_context(seeded(derive(train.seed, "dropout", train.passes_trained), learn.device))
-        _apply(learn, settings, stack)
+        apply_settings(learn, settings, stack)
         # `RunLength` ends the run; the epochs only have to be enough.
         learn.fit(
             10**9, settings.lr, settings.wd, [*ours, *(cb for cb in extra if cb not in set_aside)], reset_opt=True

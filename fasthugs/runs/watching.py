@@ -33,8 +33,8 @@ def watched_sources(watch: object) -> dict[str, object]:
     "The sources that the setting `watch` stands for, by name; files as absolute paths."
     if isinstance(watch, Mapping):
         return {str(name): source for name, source in watch.items()}
-    paths = [] if watch is None else watch if isinstance(watch, list | tuple) else [watch]
-    if not all(isinstance(path, str | os.PathLike) for path in paths):
+    given = [] if watch is None else watch if isinstance(watch, list | tuple) else [watch]
+    if len(paths := [path for path in given if isinstance(path, str | os.PathLike)]) < len(given):
         raise FasthugsError("watch takes files, or sources with names; give watch={'general': source}.")
     sources: dict[str, object] = {}
     for match in (match for path in paths for match in expand(path)):

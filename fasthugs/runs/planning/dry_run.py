@@ -28,6 +28,7 @@ from .trial import left_as_it_was
 from ..resolving import resolved_settings
 from ..settings import RunSettings
 from ..snapshot import distinct_weights
+from ..watching import watched_loaders, watched_sources
 from ...signatures import takes
 
 if TYPE_CHECKING:
@@ -121,7 +122,8 @@ def _forecast(steps: int, per_pass: int, settings: RunSettings, costs: Costs, ch
 # %% ../../../nbs/runs/planning/dry_run.ipynb #d3a862c7
 def _report(learn: "EncoderLearner", settings: RunSettings, folder: Path | None) -> DryRunReport:
     remarks, batches = remarks_on(learn.dls), Batches(learn.dls.train)
-    costs = measured_costs(learn, settings, [learn.dls.valid])
+    watched = watched_loaders(learn, watched_sources(settings.watch))
+    costs = measured_costs(learn, settings, [learn.dls.valid, *watched.values()])
     weights = sum(weight.nbytes for weight in distinct_weights(learn.model).values())
     size = weights + costs.optimizer_bytes
     place = (folder or Path(gettempdir())).absolute()

@@ -37,7 +37,7 @@ class ValidationsAsEpochs(RunCallback):
     def __init__(self, watched: Iterable[str] = ()) -> None:
         self.watched = [watched_figure(name) for name in watched]
 
-    def _stock(self, kind: type) -> list[Callback]:
+    def _stock(self, kind: type[Callback]) -> list[Callback]:
         return [cb for cb in self.learn.cbs if isinstance(cb, kind) and cb.run]
 
     def before_fit(self) -> None:
