@@ -24,7 +24,7 @@ from helpers import (
     weights,
 )
 
-from fasthugs.lm import FasthugsError, launch, mlm_learner
+from fasthugs.lm import FasthugsError, MLMDataLoaders, TaggerDataLoaders, launch, mlm_learner, tagger_learner
 from fasthugs.runs.planning import batch_size, timing
 from fasthugs.runs.planning.dry_run import dry_run
 from fasthugs.runs.planning.memory import Peak
@@ -228,3 +228,14 @@ def test_ranks_agree_on_what_they_find(tok):
     first, second = (torch.load(f"{rank}.pt") for rank in range(2))
     assert first[:3] == second[:3] and same_weights(first[3], second[3])
     assert first[0] == config("run")["max_tokens"] == 192 and first[1] == first[2]
+
+
+def test_mixed_joined_and_tagged_data_can_be_planned(tok):
+    sizes = {"max_seq_len": 32, "max_tokens": "auto", "device": "cpu"}
+    mixed = MLMDataLoaders.from_source([TEXTS[:20], TEXTS[20:]], tok, weights=[3, 1], **sizes)
+    joined = MLMDataLoaders.from_texts(TEXTS, tok, join=True, **sizes)
+    sentences = [(words := text.split()[:9], ["B-X"] + ["O"] * (len(words) - 1)) for text in TEXTS]
+    tagged = tagger_learner(TaggerDataLoaders.from_source(sentences, tok, **sizes), tiny_config())
+    for number, learn in enumerate([mlm_learner(mixed, tiny_config()), mlm_learner(joined, tiny_config()), tagged]):
+        report, state = dry_run(learn, epochs=2), learn.fit_run(f"run-{number}", epochs=2)
+        assert report.steps == state.step and report.tokens == pytest.approx(state.tokens, rel=0.05)

@@ -20,7 +20,7 @@ from fastcore.imports import noop
 from matplotlib.figure import Figure
 
 from fasthugs.data.loader import ShuffledSortedDL
-from fasthugs.errors import FasthugsError
+from fasthugs.errors import FasthugsError, warn
 from fasthugs.folders import claim, writing_to
 from fasthugs.runs.planning.trial import left_as_it_was, row_lengths, stepping
 from fasthugs.runs.settings import RunSettings
@@ -60,8 +60,10 @@ def _sweep(learn: "EncoderLearner", settings: RunSettings) -> tuple[list[float],
 def _choice(rates: list[float], losses: list[float]) -> float:
     finite = next((step for step, loss in enumerate(losses) if not math.isfinite(loss)), len(losses))
     usable = slice(_STEPS // 10, max(finite - 5, 0))
-    if not losses[usable] or min(losses[usable]) == losses[usable][0]:
+    if losses[usable] == sorted(losses[usable]):
         raise FasthugsError("lr 'find' saw the loss fall at no rate; give lr as a number, or leave it out.")
+    if min(losses[usable]) > 0.98 * losses[usable][0]:
+        warn("lr 'find' saw the loss fall by less than 2%, so its choice rests on noise; the default may do as well.")
     return float(f"{valley(rates[usable], losses[usable], _STEPS)[0]:.2g}")
 
 # %% ../../../nbs/runs/planning/learning_rate.ipynb #e093af15
