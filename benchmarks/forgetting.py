@@ -45,7 +45,8 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=42)
     args, rows = parser.parse_args(), {}
     for share in args.shares:
-        state = adapt(args, share)
+        if not (state := adapt(args, share)).finished:
+            sys.exit(f"The run was {state.stop_reason}.")
         rows.setdefault("before", state.first_metrics | {"tokens": 0})
         rows[f"{share:.0%} general"] = state.metrics | {"tokens": state.tokens}
     print(pd.DataFrame.from_dict(rows, orient="index").filter(regex="loss|tokens").to_string(float_format="%.3f"))

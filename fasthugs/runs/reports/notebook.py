@@ -55,7 +55,7 @@ class NotebookReport(RunCallback):
     def before_fit(self) -> None:
         live = self.learn.live
         self.displays: dict[str, str] = {}
-        self.next_drawing, self.closing_costs = time.perf_counter() + 2, live.seconds_to_finish
+        self.next_drawing, self.to_finish = time.perf_counter() + 2, live.seconds_to_finish
         live.shows_table = hasattr(self.learn, "recorder")
         live.on_validation.append(self._show_table)
 
@@ -89,7 +89,7 @@ class NotebookReport(RunCallback):
         began = time.perf_counter()
         if self.log_file.exists() and len(records := read_metrics(self.log_file)) > 1:
             self._show("plot", Image(picture(tuple(curves_of(records)), "png"), width=680))
-        took = self.closing_costs["notebook"] = time.perf_counter() - began
+        took = self.to_finish["notebook"] = time.perf_counter() - began
         self.next_drawing = time.perf_counter() + max(2, _PAUSE_FACTOR * took)
 
     def after_batch(self) -> None:
