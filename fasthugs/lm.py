@@ -9,10 +9,11 @@ __all__ = ['MLMTokenizer', 'AddSpecialTokens', 'MLMTokensLabels', 'ShuffledSorte
            'evaluate', 'compare_models', 'compare_runs', 'pseudo_log_likelihood', 'pseudo_perplexity',
            'ClassifierDataLoaders', 'classifier_learner', 'ClassifierLearner', 'compare_classifiers', 'train_ensemble',
            'MagnitudePruning', 'TaggerDataLoaders', 'tagger_learner', 'TaggerLearner', 'compare_taggers',
-           'Checkpointing', 'RunLength', 'RunLog', 'SafeStep', 'Schedule', 'StopOnSignal', 'TokenAccumulation',
-           'ValidateEvery', 'Hogwild', 'launch', 'PRESETS', 'Objective', 'Batch', 'Output', 'Head', 'objective_learner',
-           'Datasets', 'DataBlock', 'ColReader', 'RandomSplitter', 'fix_html', 'load_learner', 'Callback', 'CSVLogger',
-           'EarlyStoppingCallback', 'GradientClip', 'ReduceLROnPlateau', 'SaveModelCallback', 'ShowGraphCallback']
+           'ClassificationInterpretation', 'Checkpointing', 'RunLength', 'RunLog', 'SafeStep', 'Schedule',
+           'StopOnSignal', 'TokenAccumulation', 'ValidateEvery', 'Hogwild', 'launch', 'PRESETS', 'Objective', 'Batch',
+           'Output', 'Head', 'objective_learner', 'Datasets', 'DataBlock', 'ColReader', 'RandomSplitter', 'fix_html',
+           'load_learner', 'Callback', 'CSVLogger', 'EarlyStoppingCallback', 'GradientClip', 'ReduceLROnPlateau',
+           'SaveModelCallback', 'ShowGraphCallback']
 
 # %% ../nbs/lm.ipynb #1f7cbf8d
 from . import quiet_imports  # noqa: F401
@@ -40,6 +41,7 @@ from .learner.building import objective_learner
 from .model.heads import Head
 from .model.presets import PRESETS
 from .objectives.classification import ClassifierLearner, classifier_learner
+from .objectives.interpretation import ClassificationInterpretation
 from .objectives.masked import MLMLearner, mlm_learner
 from .objectives.tagging import TaggerLearner, tagger_learner
 from .runs.checkpoints import Checkpointing
@@ -69,7 +71,7 @@ _all_ = [
     mlm_learner, MLMLearner, load_pretrained, TrainingState, FasthugsError, FasthugsWarning,
     evaluate, compare_models, compare_runs, pseudo_log_likelihood, pseudo_perplexity,
     ClassifierDataLoaders, classifier_learner, ClassifierLearner, compare_classifiers, train_ensemble, MagnitudePruning,
-    TaggerDataLoaders, tagger_learner, TaggerLearner, compare_taggers,
+    TaggerDataLoaders, tagger_learner, TaggerLearner, compare_taggers, ClassificationInterpretation,
     Checkpointing, RunLength, RunLog, SafeStep, Schedule, StopOnSignal, TokenAccumulation, ValidateEvery,
     Hogwild, launch, PRESETS,
     Objective, Batch, Output, Head, objective_learner,

@@ -38,6 +38,7 @@ website:
           - docs/ensembles-and-pruning.md
           - docs/planning.md
           - docs/runs.md
+          - docs/watching.md
           - docs/results.md
           - docs/devices.md
           - docs/command-line.md

@@ -14,8 +14,14 @@ from helpers import LABELLED, LABELLINGS, TEXTS, tiny_classifier, tiny_config, t
 from sklearn.metrics import confusion_matrix
 
 from fasthugs import lm
-from fasthugs.lm import ClassifierDataLoaders, FasthugsError, MLMDataLoaders, classifier_learner, mlm_learner
-from fasthugs.objectives.interpretation import ClassificationInterpretation
+from fasthugs.lm import (
+    ClassificationInterpretation,
+    ClassifierDataLoaders,
+    FasthugsError,
+    MLMDataLoaders,
+    classifier_learner,
+    mlm_learner,
+)
 from fasthugs.text.vocabulary.vocab import Vocab
 
 both = pytest.mark.parametrize("cls", [interpret.ClassificationInterpretation, ClassificationInterpretation])
