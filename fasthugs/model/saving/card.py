@@ -58,7 +58,7 @@ THIS_FOLDER = 'model = "."  # this folder, or its name on the Hub'
 def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.5g}"
-    if isinstance(value, int) and not isinstance(value, bool) and value > 9999:
+    if isinstance(value, int) and not isinstance(value, bool):
         return f"{value:,}"
     return "" if value is None else " ".join(str(value).split()).replace("|", r"\|").replace("<", "&lt;")
 
@@ -96,11 +96,12 @@ def model_card(model: WrappedModel, facts: Mapping[str, object]) -> str:
     parts += ["## Results"] if figures or facts.get("plot") else []
     if figures:
         rows = ([name, *(column.get(name) for column in results.values())] for name in figures)
-        parts += ["On data that it was not trained on:", _table(["figure", *results], rows)]
+        parts += [_table(["figure", *results], rows)]
     if facts.get("plot"):
         parts += [f"![The losses against the tokens trained on]({PLOT_FILE})"]
     if data := part_of(facts, "data"):
         parts += ["## Data", _table(["size", "count"], data.items())]
     shown = {"data", "results", "plot", "columns", *figures}
     settings = {name: value for name, value in facts.items() if name not in shown} | library_versions()
+    settings |= {"seed": str(settings["seed"])} if "seed" in settings else {}  # a name, and no amount
     return "\n\n".join([*parts, "## Training", _table(["setting", "value"], settings.items())]) + "\n"

@@ -24,11 +24,14 @@ from fasthugs.runs.reports.log_files import Record
 
 # %% ../../../nbs/runs/reports/plots.ipynb #b3c572b7
 def smoothed(values: np.ndarray) -> np.ndarray:
-    "Means over about a twentieth of the run."
-    at, sums = np.arange(len(values)), np.concatenate([[0], np.cumsum(values)])
-    reach = np.minimum(at, max(len(values) // 40, 2 if len(values) >= 20 else 0))
+    "Means over about a tenth of the run, or more of a short one, in which the nearer steps count for more."
+    at = np.arange(len(values))
+    reach = np.minimum(at, max(len(values) // 40, min(len(values) // 10, 6)))
     first, end = at - reach, np.minimum(at + reach + 1, len(values))
-    return (sums[end] - sums[first]) / (end - first)
+    for _ in range(2):
+        sums = np.concatenate([[0], np.cumsum(values)])
+        values = (sums[end] - sums[first]) / (end - first)
+    return values
 
 # %% ../../../nbs/runs/reports/plots.ipynb #6e821403
 WATCHED = "valid_loss_"
