@@ -104,7 +104,7 @@ def main(tok):
     stop("resumed", steps=9, cbs=At(3, lambda _: signal.raise_signal(signal.SIGINT)))
     stop("resumed", steps=9)
     stop("calm", steps=9)
-    stop("watched", steps=9, watch={"other": TEXTS[:9]})
+    stop("watched", steps=9, report_to="tensorboard", watch={"other": TEXTS[:9]})
     stop("time", time_limit=1.5)
     stop(
         "patience",

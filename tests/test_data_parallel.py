@@ -71,6 +71,10 @@ def test_two_ranks_watch_as_one_does_and_it_changes_no_weight(checkpoint, two_ra
     assert alone[0] == 4 and len((two_ranks[1] / "log-2.csv").read_text().splitlines()) == 4
 
 
+def test_only_one_rank_reports_to_a_tracker(two_ranks):
+    assert len(list(two_ranks[1].glob("watched/tensorboard/*"))) == 1
+
+
 def test_classifiers_on_two_ranks_are_those_of_one(checkpoint, two_ranks):
     alone = ranks.classifiers(checkpoint, ranks=1)
     for found in two_ranks[0]:

@@ -100,6 +100,7 @@ def test_push_to_hub(tok, monkeypatch):
     for name, content in server.files.items():
         Path(name).write_bytes(content)
     assert {"README.md", "tokenizer.json"} <= server.files.keys()
+    assert b'\nmodel = "me/model"\n' in server.files["README.md"]
     assert same_weights(AutoModelForMaskedLM.from_pretrained(".").state_dict(), weights(learn))
 
 

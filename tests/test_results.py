@@ -12,6 +12,7 @@ from helpers import (
     FAMILIES,
     LABELLED,
     LABELLINGS,
+    TAGGED,
     TEXTS,
     At,
     logged,
@@ -188,6 +189,30 @@ def test_a_card_can_be_published_and_its_example_runs(tok, kind, monkeypatch, ca
     capsys.readouterr()
     exec(re.search(r"```python\n(.*?)```", card.text, re.S)[1], {})
     assert "'score'" in (printed := capsys.readouterr().out) or (kind, printed) == ("tagger", "[]\n")  # no entity
+
+
+def test_a_card_numbers_the_watched_texts(tok):
+    Path("diary.txt").write_text("\n".join(TEXTS[40:50]), encoding="utf-8")
+    tiny_learner(tok, texts=FEW).pretrain("run", steps=1, watch="diary.txt")
+    card, losses = Path("run/model/README.md").read_text(), [record["valid_loss_diary"] for record in logged("run")]
+    assert "| loss on watched text 1 | {:.5g} | {:.5g} |".format(*losses) in card and "diary" not in card
+    assert compare_runs(["run"])["valid_loss_diary"].item() == losses[1]
+
+
+def test_a_plain_fit_leaves_its_columns_and_sizes_too(tok):
+    learn = tiny_classifier(tok, "pairs")
+    learn.fit(1)
+    loaded = load_pretrained(learn.save_pretrained("out"))
+    for texts in LABELLED, ("a cat", "cat"):
+        pd.testing.assert_frame_equal(loaded.predict(texts), learn.predict(texts))
+    assert f"| training documents | {learn.dls.train.n} |" in Path("out/README.md").read_text()
+
+
+def test_a_tagger_remembers_its_columns(tok):
+    frame = pd.DataFrame(TAGGED, columns=["mots", "marques"])
+    learn = tiny_tagger(tok, source=frame, text_col="mots", label_col="marques")
+    learn.fit_run("run", steps=1)
+    assert list(evaluate("run/checkpoints/step-00000001", frame).values()) == pytest.approx(list(learn.test(frame)))
 
 
 def test_a_card_names_a_base_only_if_it_is_on_the_hub(checkpoint, monkeypatch, tmp_path):

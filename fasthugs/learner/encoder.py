@@ -31,6 +31,7 @@ from ..options import from_keywords
 from ..rank import is_leader
 from ..runs.identity import weights_sample
 from ..runs.planning.dry_run import DryRunReport, dry_run
+from ..runs.reports.results import data_for_card
 from ..runs.run import run
 from ..runs.settings import RunSettings
 from ..signatures import takes
@@ -261,7 +262,8 @@ class EncoderLearner(ResumableLearner):
 
     def save_pretrained(self, path: PathLike) -> Path:
         "Write a folder that transformers loads without fasthugs."
-        facts = self.facts or {"steps of the last fit": self.state.step, "tokens of the last fit": self.state.tokens}
+        last_fit = {"steps of the last fit": self.state.step, "tokens of the last fit": self.state.tokens}
+        facts = self.facts or last_fit | (data_for_card(self.dls) if self.state.step else {})
         return self.objective.export(self.model, self.dls, path, facts) if is_leader() else Path(path)
 
     @takes(push_to_hub)
