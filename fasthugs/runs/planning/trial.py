@@ -47,7 +47,8 @@ def left_as_it_was(learn: "EncoderLearner") -> Iterator[None]:
         try:
             learn.dls, learn.opt = copy.copy(learn.dls), None
             learn.dls.loaders = [dl.new() for dl in learn.dls.loaders]
-            learn.cbs = learn.cbs.filter(_is_part_of_the_loop)
+            learn.cbs = learn.cbs.copy()
+            learn.remove_cbs(learn.cbs.filter(_is_part_of_the_loop, negate=True))
             learn.model.zero_grad()
             yield
         finally:
