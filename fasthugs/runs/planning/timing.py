@@ -163,7 +163,7 @@ def measured_costs(learn: "EncoderLearner", settings: RunSettings, held_out: Seq
     timed = watch.batches[len(warm_up) :]
     one_pass, step = batches.whole(sample[: len(timed)], timed), float(np.mean(watch.steps[1:]))
     usual = one_pass * batches.weights[warm_up].sum() / batches.weights.sum() + step
-    start = max(sum(watch.batches[: len(warm_up)]) + watch.steps[0] - usual, 0)
+    start = max(float(sum(watch.batches[: len(warm_up)]) + watch.steps[0] - usual), 0)
     state = _tensor_bytes(learn.opt.state_dict())
     return Costs(start, one_pass / learn.ranks.size, step, validations.seconds, peak.bytes, state)
 
