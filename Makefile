@@ -6,7 +6,7 @@ ONE_THREAD := OMP_NUM_THREADS=1
 
 LOCK ?= requirements.lock
 COMPILE = $(BIN)/uv pip compile setup.py --quiet --python-version 3.11 --extra dev --extra datasets --extra tensorboard \
-	--extra wandb --extra mlflow --no-header --no-annotate $(LOCK_ARGS)
+	--extra lora --extra wandb --extra mlflow --no-header --no-annotate $(LOCK_ARGS)
 ON_XLA := $(ONE_THREAD) PJRT_DEVICE=CPU
 TRANSFORMERS_4 := .venv-transformers4
 

@@ -89,6 +89,11 @@ def _is_run(folder: Path) -> bool:
     return any(marker(folder, kind).is_file() for kind in ("run", "runs")) and not (folder / "config.json").exists()
 
 
+def located(name: str) -> str | None:
+    "A folder as an absolute path, and a Hub name as it is."
+    return (str(Path(name).resolve()) if Path(name).exists() else name) if name else None
+
+
 def checkpoint_steps(run: Path) -> list[int]:
     "The steps at which `run` has a checkpoint, in order."
     matches = (re.fullmatch(r"step-(\d+)", path.name) for path in run.glob("checkpoints/step-*"))
@@ -163,7 +168,7 @@ class Hub:
         asked, name = os.path.expanduser(name), checkpoint_at(name)
         _check_exists(path := Path(name))
         if (is_checkpoint := _is_checkpoint(path)) and not (path / "config.json").exists():
-            from fasthugs.released.checkpoints import as_stock_folder
+            from fasthugs.tasks.rebuilding import as_stock_folder
 
             name = str(as_stock_folder(path, self))
         name = next(iter(members_of(name)), name)  # which share a tokenizer and an architecture

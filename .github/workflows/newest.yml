@@ -19,7 +19,7 @@ jobs:
       - name: Install the newest releases that the ranges allow, instead of the lock
         run: |
           python -m venv .venv
-          .venv/bin/python -m pip install -e ".[dev,datasets,tensorboard,wandb,mlflow]"
+          .venv/bin/python -m pip install -e ".[dev,datasets,lora,tensorboard,wandb,mlflow]"
           .venv/bin/python -m pip list
           touch .venv/.installed
       - run: make test

@@ -75,7 +75,7 @@ _HEADINGS = {
     "masking": "mlm_probability train_mlm_probability strategy mask_token_prob random_token_prob",
     "seeds": "seed seeds members",
     "logs and checkpoints": "report_to tensorboard train_metrics save_every save_minutes keep overwrite",
-    "device, memory and speed": "device precision gradient_checkpointing compile fast hogwild num_workers",
+    "device, memory and speed": "device precision lora gradient_checkpointing compile fast hogwild num_workers",
     "models from the Hugging Face Hub": "revision token trust_remote_code",
 }
 _PLACES = {

@@ -68,6 +68,9 @@ def _run(flags: Flags) -> None:
     flags.flag("scratch", bool, "take only the model's architecture, and start from random weights")
     flags.flag("tokenizer", str, "a tokenizer other than the model's own")
     flags.flag("fast", bool, "use the exact fast paths; --no-fast runs the stock forward pass", True)
+    flags.flag(
+        "lora", int, "train LoRA adapters of this rank, in less memory; the model is exported merged", metavar="R"
+    )
     flags.flag("members", int, "train an ensemble of this many models, with seeds counting up from --seed")
 
 

@@ -28,6 +28,7 @@ from ..errors import FasthugsError
 from ..folders import check_not_input, check_ours, claim
 from ..hub import Hub
 from ..learner.encoder import EncoderLearner
+from ..learner.lora import check_lora
 from ..model.presets import preset_named
 from ..options import check_counts
 from ..rank import is_leader
@@ -40,6 +41,7 @@ from ..text.reading.files import expand
 from ..text.reading.options import ReadOptions
 from ..text.reading.sources import Paths
 from ..text.writing import write_table
+from ..train.recipe import earlier_sizes
 
 # %% ../../nbs/cli/training.ipynb #b9c4ce14
 def exit_code(stop_reason: str | None) -> int:
@@ -55,6 +57,9 @@ def _check(settings: Settings, command: str, folder_kind: str, options: type) ->
             raise FasthugsError(f"{flag} is missing; run `fasthugs {command} DATA... --model MODEL --out DIR`.")
     RunSettings(**only(settings, RunSettings))
     options(**only(settings, options))
+    check_lora(settings["lora"])
+    if settings["lora"] and (settings["scratch"] or preset_named(settings["model"])):
+        raise FasthugsError("--lora corrects pretrained weights, and this model's are random; leave it out.")
     check_counts(2, members=settings["members"])
     check_counts(0, top_k=settings.get("top_k"))
     inputs = [
@@ -72,8 +77,8 @@ def _data_options(settings: Settings, options: type, own_tokenizer: bool = True)
 
 
 def _learner_maker(settings: Settings, make_learner: Callable[..., EncoderLearner], model: str) -> partial:
-    hub = only(settings, Hub)
-    return partial(make_learner, model=model, pretrained=not settings["scratch"], fast=settings["fast"], **hub)
+    options = only(settings, Hub) | {name: settings[name] for name in ("fast", "lora")}
+    return partial(make_learner, model=model, pretrained=not settings["scratch"], **options)
 
 
 def _train(settings: Settings, make: partial, dls: DataLoaders) -> EncoderLearner:
@@ -119,6 +124,8 @@ def pretrain(settings: Settings) -> int:
     _check(settings, "pretrain", folder_kind := "runs" if settings["members"] else "run", DataOptions)
     model, device = settings["model"], choose_device(settings["device"])
     settings = _with_sizes(with_dataset(settings), device)
+    if not (settings["scratch"] or settings["lora"] or preset_named(model)):
+        settings |= earlier_sizes(Hub(**only(settings, Hub)).config(model), settings)
     tokenizer = _tokenizer_for(settings, folder_kind)
     data = _data_options(settings, DataOptions, tokenizer == model)
     dls = lm.MLMDataLoaders.from_files(settings["data"], tokenizer, device=device, **data)
@@ -144,7 +151,9 @@ def _compare(job: _FineTuning, settings: Settings) -> None:
         )
     seeds, test = settings["seeds"] or 1, settings["test"] and Paths(settings["test"])
     options = _data_options(settings, type(job.factory.options)) | only(settings, RunSettings)
-    table = job.compare(settings["model"], Paths(settings["data"]), settings["out"], seeds, test, **options)
+    table = job.compare(
+        settings["model"], Paths(settings["data"]), settings["out"], seeds, test, settings["lora"], **options
+    )
     cells = table.xs("mean", axis=1, level=1).map("{:.4f}".format)
     if seeds > 1:
         cells += table.xs("std", axis=1, level=1).map(" ± {:.4f}".format)

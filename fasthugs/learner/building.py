@@ -18,6 +18,7 @@ from fasthugs.data.randomness import derive
 from fasthugs.errors import FasthugsError
 from fasthugs.hub import Hub, checkpoint_at, lengthen, members_of
 from fasthugs.learner.encoder import EncoderLearner
+from fasthugs.learner.lora import add_lora, check_lora
 from fasthugs.model.ensemble import Ensemble
 from fasthugs.model.heads import Head, ModelSource, load_with_head
 from fasthugs.model.wrapper import WrappedModel
@@ -92,9 +93,11 @@ def build_learner(
     pretrained: bool,
     fast: bool,
     hub: Hub,
+    lora: int | None = None,
     **learner_kwargs: Any,
 ) -> SomeLearner:
     "A learner of the class `cls`."
+    check_lora(lora)
     if not isinstance(objective, Objective):
         raise FasthugsError(f"objective is {objective!r}; give an instance of a subclass of Objective.")
     if (owner := dls.train if isinstance(dls.train, ShuffledSortedDL) else masker_of(dls.train)) is None:
@@ -104,6 +107,8 @@ def build_learner(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive(getattr(dls.train, "seed", 0), "objective"))
         objective.start(wrapped, dls)
+        if lora:
+            add_lora(wrapped, lora)
     defaults = {"loss_func": objective.loss_func(), "metrics": objective.metrics()}
     return cls(dls, wrapped, objective=objective, **(defaults | chosen(learner_kwargs)))
 
@@ -118,6 +123,7 @@ def objective_learner(
     revision: str | None = None,
     token: str | bool | None = None,
     trust_remote_code: bool = False,
+    lora: int | None = None,  # train adapters of this rank, and leave the weights as they are
     **learner_kwargs: Any,  # for fastai's `Learner`
 ) -> EncoderLearner:
     """A learner that trains `model` on an `objective` of your own.
@@ -125,4 +131,4 @@ def objective_learner(
     >>> objective_learner(dls, MyObjective(), "distilbert/distilroberta-base").fit_run("runs/mine", epochs=1)
     """
     hub = Hub(revision, token, trust_remote_code)
-    return build_learner(EncoderLearner, dls, objective, model, pretrained, fast, hub, **learner_kwargs)
+    return build_learner(EncoderLearner, dls, objective, model, pretrained, fast, hub, lora, **learner_kwargs)

@@ -18,9 +18,11 @@ from fastcore.basics import PrettyString, getcallable
 from fastcore.foundation import L
 from torch import Tensor
 
+from ..adapters import save_adapter
 from ..errors import FasthugsError
 from ..folders import PathLike
 from .loop import ResumableLearner
+from .lora import LORA_LR
 from ..model.deferred import DeferredLogits
 from ..model.ensemble import Ensemble
 from ..model.export import push_to_hub
@@ -44,6 +46,7 @@ from ..train.objective import Objective
 from ..train.optimizer import AdamW
 from ..train.options import default_lr
 from ..train.predictions import GatherByTarget, GatherLosses, GatherTargets
+from ..train.recipe import inherited_recipe
 from ..train.state import TrainingState
 
 # %% ../../nbs/learner/encoder.ipynb #d45c12ff
@@ -68,10 +71,14 @@ class EncoderLearner(ResumableLearner):
     ) -> None:
         self.model: WrappedModel = model
         self.objective = model.objective = objective or self._default_objective()
-        suits_muon = not model.origin.pretrained and "splitter" not in kwargs and len(layer_groups(model)) > 2
+        inherited = inherited_recipe(model, self.objective.command)
+        wants_muon = inherited.get("optimizer") == "muon" or not model.origin.pretrained
+        usual_lr = default_lr(model.origin.pretrained, model.hf_model.config.get_text_config().hidden_size)
+        suits_muon = wants_muon and "splitter" not in kwargs and len(layer_groups(model)) > 2
         defaults: dict[str, Any] = {
             "opt_func": Muon if suits_muon else AdamW,
-            "lr": default_lr(model.origin.pretrained, model.hf_model.config.get_text_config().hidden_size),
+            "lr": LORA_LR if model.lora else inherited.get("lr", usual_lr),
+            "wd": inherited.get("wd"),
             "splitter": layer_groups,
             "train_bn": False,  # or fastai would go on training the norms of frozen layers
         }
@@ -266,6 +273,11 @@ class EncoderLearner(ResumableLearner):
         facts = self.facts or last_fit | (data_for_card(self.dls) if self.state.step else {})
         return self.objective.export(self.model, self.dls, path, facts) if is_leader() else Path(path)
 
+    def save_adapter(self, path: PathLike) -> Path:
+        "Write the adapter alone, for `PeftModel.from_pretrained` on the model that it started from."
+        name = self.model.origin.name
+        return save_adapter(self.hf_model, path, "" if Path(name).exists() else name) if is_leader() else Path(path)
+
     @takes(push_to_hub)
     def push_to_hub(self, repo_id: str, **kwargs: Any) -> str:
         """Upload what `save_pretrained` writes to the Hugging Face Hub, and return the repository's address.
@@ -281,4 +293,5 @@ def layer_groups(model: WrappedModel) -> list[list[torch.nn.Parameter]]:
     "The embeddings, each layer, and the head, to which an objective's own weights belong."
     *groups, head = parameter_groups(model.hf_model)
     stock = set(model.hf_model.parameters())
-    return [*groups, head + [p for p in model.parameters() if p not in stock]]
+    groups, free = [*groups, head + [p for p in model.parameters() if p not in stock]], set(model.free_parameters())
+    return [kept for group in groups if (kept := [p for p in group if p in free])]

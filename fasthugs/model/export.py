@@ -46,6 +46,7 @@ def _columns_in(facts: Mapping[str, object]) -> dict[str, object]:
 
 
 def _write_model(model: WrappedModel, folder: Path, facts: Mapping[str, object], max_length: int | None) -> None:
+    model = model.without_adapters()
     _write_weights(model, folder, _columns_in(facts))
     write_companions(model, folder, max_length)
     if isinstance(plot := facts.get("plot"), bytes):

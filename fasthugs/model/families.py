@@ -59,8 +59,10 @@ def family_of(hf_model: StockModel) -> Family | None:
     return FAMILIES.get(name) if cls.__module__.startswith("transformers.models.") else None
 
 
-def is_untouched(hf_model: StockModel) -> bool:
+def is_untouched(hf_model: StockModel, but_for_lora: bool = False) -> bool:
     "Whether no module has been replaced or hooked, as adapters and pruning do. A fast encoder would bypass that."
+    # `linear` calls peft's layers. Those for the rows of added tokens come from another module, and are not trusted.
+    lora = ("peft.tuners.lora.", "peft.utils.other") if but_for_lora else ()
     for module in hf_model.modules():
         hooks = (
             module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
@@ -68,7 +70,7 @@ def is_untouched(hf_model: StockModel) -> bool:
         if (
             hooks
             or "forward" in vars(module)
-            or not type(module).__module__.startswith(("transformers.", "torch.nn.modules."))
+            or not type(module).__module__.startswith(("transformers.", "torch.nn.modules.", *lora))
         ):
             return False
     return not getattr(hf_model.config, "is_decoder", False)

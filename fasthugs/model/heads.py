@@ -87,7 +87,8 @@ class Head:
         warn_of_missing(name, sorted(key for key in new - in_head if "pooler" not in key))
         warn_of_unused(name, report["unexpected_keys"], f"{ROUTINE_WEIGHTS}|{PRETRAINING_HEADS}")
         is_new = known != self.outputs or bool(new & in_head)
-        return hf_model, Origin(name, True, hub.revision, hash_of_weights(hf_model, new | in_head), has_new_head=is_new)
+        hashed = hash_of_weights(hf_model, new | in_head)
+        return hf_model, Origin(name, True, hub.revision, hashed, has_new_head=is_new, new_weights=frozenset(new))
 
     def is_on(self, hf_model: StockModel) -> bool:
         "Whether a model that the user built has this head."

@@ -77,6 +77,8 @@ class _Linear(torch.autograd.Function):
 
 def linear(x: Tensor, *layers: nn.Linear) -> Tensor:
     "The outputs of `layers` for `x`, side by side, from one product."
+    if not all(isinstance(layer, nn.Linear) for layer in layers):  # adapters, whose `weight` is not the whole story
+        return torch.cat([layer(x) for layer in layers], -1) if len(layers) > 1 else layers[0](x)
     weight, bias = layers[0].weight, layers[0].bias
     if len(layers) > 1:
         weight, bias = torch.cat([layer.weight for layer in layers]), torch.cat([layer.bias for layer in layers])  # type: ignore[assignment]

@@ -31,6 +31,7 @@ class Origin:
     spare_weights: dict[str, Tensor] = field(default_factory=dict, repr=False)  # untrained here, but part of the export
     has_new_head: bool = False  # on a pretrained encoder
     spare_files: Mapping[str, bytes] | None = field(default=None, repr=False)  # also for the export, by their paths
+    new_weights: frozenset[str] = frozenset()  # the names of those that the checkpoint lacked
 
     @property
     def is_random(self) -> bool:

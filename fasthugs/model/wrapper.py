@@ -6,6 +6,7 @@
 __all__ = ['averaged', 'WrappedModel']
 
 # %% ../../nbs/model/wrapper.ipynb #ea3f6fb3
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -17,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..adapters import merged
 from ..data.transforms import too_long_error
 from ..hub import usable_length
 from .deferred import DeferredLogits
@@ -53,6 +55,10 @@ def _compiled(layer: Callable[..., Tensor]) -> Callable[..., Tensor]:
 class WrappedModel(nn.Module):
     "Wraps `hf_model`, and works out attention masks and segment ids from the ids."
 
+    lora: int | None = None  # the rank of the adapters that we gave it
+    fixed: frozenset[str] = frozenset()  # weights of `hf_model` that never train, so that no checkpoint needs them
+    recipe: Mapping[str, object] | None = None  # the settings of its last run, which an export keeps
+
     def __init__(
         self,
         hf_model: StockModel,
@@ -72,7 +78,7 @@ class WrappedModel(nn.Module):
         "The fast encoder, if one can be used right now."
         family = family_of(self.hf_model) if self.fast else None
         encoder = self._fast_path(family) if family else None
-        return encoder if encoder and is_untouched(self.hf_model) else None
+        return encoder if encoder and is_untouched(self.hf_model, bool(self.lora)) else None
 
     @property
     def uses_segments(self) -> bool:
@@ -84,6 +90,19 @@ class WrappedModel(nn.Module):
     def usage(self) -> Usage:
         "How the export is used."
         return Usage("encoder", "feature-extraction", '"Some text."')
+
+    def free_parameters(self) -> list[nn.Parameter]:
+        "All that are not `fixed`, frozen or not."
+        return [p for name, p in self.named_parameters() if name.removeprefix("hf_model.") not in self.fixed]
+
+    def without_adapters(self) -> "WrappedModel":
+        "This model, or a copy around the stock model that its adapters merge into."
+        if (stock := merged(self.hf_model)) is self.hf_model:
+            return self
+        plain = copy.copy(self)
+        plain._modules = self._modules | {"hf_model": stock}
+        plain.lora, plain.fixed = None, frozenset()
+        return plain
 
     def average(self, outputs: Tensor) -> Tensor:
         "One output for those of an ensemble's members, which are stacked on the first axis."

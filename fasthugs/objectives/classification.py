@@ -232,6 +232,7 @@ def classifier_learner(
     revision: str | None = None,
     token: str | bool | None = None,
     trust_remote_code: bool = False,
+    lora: int | None = None,  # train adapters of this rank, and leave the weights as they are
     **learner_kwargs: Any,  # for fastai's `Learner`
 ) -> ClassifierLearner:
     """A learner that fine-tunes the encoder `model` on the labelled `dls`.
@@ -242,4 +243,4 @@ def classifier_learner(
     if not isinstance(dls.train, LabelledDL):
         raise FasthugsError("These loaders have no labels; build them with ClassifierDataLoaders.")
     objective, hub = Classification(dls.train.labels), Hub(revision, token, trust_remote_code)
-    return build_learner(ClassifierLearner, dls, objective, model, pretrained, fast, hub, **learner_kwargs)
+    return build_learner(ClassifierLearner, dls, objective, model, pretrained, fast, hub, lora, **learner_kwargs)

@@ -38,6 +38,7 @@ from ..train.callbacks import Callbacks
 from ..train.metrics import MLMLoss, TargetAccuracy, TargetPerplexity
 from ..train.objective import Objective
 from ..train.predictions import GatherLosses, GatherPreds, Predictions, PredictionsWithLoss
+from ..train.recipe import inherited_recipe
 from ..train.state import TrainingState
 
 # %% ../../nbs/objectives/masked.ipynb #ffd035fc
@@ -62,7 +63,8 @@ class MaskedModelling(Objective):
 
     def defaults(self, model: WrappedModel, dls: DataLoaders) -> dict[str, object]:
         is_open = dls.train.masker and isinstance(dls.train.masker.options.mlm_probability, DefaultRate)
-        return {"train_mlm_probability": 0.3} if is_open and not model.origin.pretrained else {}
+        rate = inherited_recipe(model, self.command).get("train_mlm_probability") if model.origin.pretrained else 0.3
+        return {"train_mlm_probability": rate} if is_open and rate else {}
 
 # %% ../../nbs/objectives/masked.ipynb #eeeb53ee
 _NOT_FOR_TESTS = (*names(MaskOptions), "valid", "valid_pct", "valid_seed", "dedupe", "allow_overlap", "weights")
@@ -185,6 +187,7 @@ def mlm_learner(
     revision: str | None = None,
     token: str | bool | None = None,
     trust_remote_code: bool = False,
+    lora: int | None = None,  # train adapters of this rank, and leave the weights as they are
     **learner_kwargs: Any,  # for fastai's `Learner`
 ) -> MLMLearner:
     """A learner for the masked language model `model` on `dls`.
@@ -198,4 +201,4 @@ def mlm_learner(
         )
     hub = Hub(revision, token, trust_remote_code)
     learner_kwargs = {"loss_func": MLMLoss(label_smoothing)} | chosen(learner_kwargs)
-    return build_learner(MLMLearner, dls, MaskedModelling(), model, pretrained, fast, hub, **learner_kwargs)
+    return build_learner(MLMLearner, dls, MaskedModelling(), model, pretrained, fast, hub, lora, **learner_kwargs)

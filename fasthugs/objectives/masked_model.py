@@ -89,7 +89,8 @@ class MaskedHead(Head):
                 spare = {f"{hf_model.base_model_prefix}.{key}": weight.clone() for key, weight in pooler.items()}
         warn_of_missing(name, missing := sorted(report["missing_keys"]))
         warn_of_unused(name, report["unexpected_keys"], ROUTINE_WEIGHTS)
-        return hf_model, Origin(name, True, hub.revision, hash_of_weights(hf_model, set(missing)), spare)
+        hashed = hash_of_weights(hf_model, set(missing))
+        return hf_model, Origin(name, True, hub.revision, hashed, spare, new_weights=frozenset(missing))
 
     def is_on(self, hf_model: StockModel) -> bool:
         return super().is_on(hf_model) or hf_model.get_output_embeddings() is not None

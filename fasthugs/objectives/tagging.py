@@ -209,6 +209,7 @@ def tagger_learner(
     revision: str | None = None,
     token: str | bool | None = None,
     trust_remote_code: bool = False,
+    lora: int | None = None,  # train adapters of this rank, and leave the weights as they are
     **learner_kwargs: Any,  # for fastai's `Learner`
 ) -> TaggerLearner:
     """A learner that fine-tunes the encoder `model` on the tagged `dls`.
@@ -219,4 +220,4 @@ def tagger_learner(
     if not isinstance(dls.train, TaggedDL):
         raise FasthugsError("These loaders have no tags; build them with TaggerDataLoaders.")
     objective, hub = Tagging(dls.train.tags), Hub(revision, token, trust_remote_code)
-    return build_learner(TaggerLearner, dls, objective, model, pretrained, fast, hub, **learner_kwargs)
+    return build_learner(TaggerLearner, dls, objective, model, pretrained, fast, hub, lora, **learner_kwargs)

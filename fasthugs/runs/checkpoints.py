@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 from ..errors import FasthugsError, warn
 from ..folders import PathLike, claim, recovered, writing_to
 from ..hub import checkpoint_steps
-from ..model.saving.description import description
+from ..model.saving.description import checkpoint_files
 from ..options import check_counts
 from .generators import generator_states, set_generator_states
 from .identity import check_same_run, identity_of
@@ -118,12 +118,12 @@ class Checkpointing(RunCallback):
         self.saved_step, self.saved_at = 0, time.monotonic()
         # Weights and two moments, in fp32; replaced by a measurement at the first save.
         learn.live.seconds_to_finish["checkpoint"] = (
-            12 * sum(p.numel() for p in learn.model.parameters()) / _SLOW_DISK_BYTES_PER_SECOND
+            12 * sum(p.numel() for p in learn.model.free_parameters()) / _SLOW_DISK_BYTES_PER_SECOND
         )
         if found := learn.ranks.lead(self._open):  # so the other ranks need not see the folder
             self._resume(*found)
         notes = {"columns": named_columns(learn.dls), "max_seq_len": learn.dls.train.max_seq_len}
-        self.stock_files = {} if learn.ranks.rank else description(learn.model, notes)
+        self.stock_files = {} if learn.ranks.rank else checkpoint_files(learn.model, notes)
 
     def _open(self) -> tuple[dict[str, Any], Weights] | None:
         self._lock()
@@ -188,8 +188,9 @@ class Checkpointing(RunCallback):
             "optimizer": learn.opt.state_dict(),
             "generators": generator_states(learn.device),
         }
-        spare_weights = learn.model.origin.spare_weights
-        write_checkpoint(self.saved.at(state.step), learn.hf_model, content, self.stock_files, spare_weights)
+        fixed = learn.model.fixed
+        spare_weights = {} if fixed else learn.model.origin.spare_weights
+        write_checkpoint(self.saved.at(state.step), learn.hf_model, content, self.stock_files, spare_weights, fixed)
         with writing_to(self.folder):
             self.saved.prune(state.step, self.keep, state.best_step)
         self.saved_step, self.saved_at = state.step, time.monotonic()
@@ -212,7 +213,7 @@ class Checkpointing(RunCallback):
             )
 
     def _set_weights(self, of_model: Weights, of_objective: Weights) -> None:
-        set_weights(self.learn.hf_model, of_model)
+        set_weights(self.learn.hf_model, of_model, self.learn.model.fixed)
         set_weights(self.learn.objective, of_objective)
 
     def _best_weights(self) -> tuple[Weights, Weights] | None:

@@ -8,13 +8,13 @@ __all__ = ['resolved_config', 'config_text']
 # %% ../../nbs/runs/config.ipynb #9196eaa7
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import yaml
 
 from ..data.recipes import options_of
 from ..errors import FasthugsError
+from ..hub import located
 from ..model.presets import preset_named
 from ..options import CONFIG_FORMAT, names
 from .identity import weights_sample
@@ -34,11 +34,6 @@ def is_plain(value: object) -> bool:
     return all(map(is_plain, value)) if isinstance(value, list) else isinstance(value, str | int | float | None)
 
 # %% ../../nbs/runs/config.ipynb #1d20a385
-def _located(name: str) -> str | None:
-    "A folder as an absolute path, and a Hub name as it is."
-    return (str(Path(name).resolve()) if Path(name).exists() else name) if name else None
-
-
 def _is_as_named(vocab: Vocab) -> bool:
     "A tokenizer that was extended or trained anew in memory still has the name of its base."
     try:
@@ -60,7 +55,7 @@ def _given_in_python(learn: "EncoderLearner") -> list[str]:
     train = learn.dls.train
     found = {
         "the objective": not (learn.objective.command and is_ours(learn.objective)),
-        "frozen layers": not all(p.requires_grad for p in learn.model.parameters()),
+        "frozen layers": not all(p.requires_grad for p in learn.model.free_parameters()),
         "a built model": learn.model.origin.weights_hash is None,
         EARLIER_TRAINING: train.passes_trained or learn.first_weights != weights_sample(learn.model),
         "loss_func": not is_ours(learn.loss_func),
@@ -94,9 +89,10 @@ def resolved_config(learn: "EncoderLearner", settings: RunSettings) -> dict[str,
     }
     data |= dl.config_entries(options)
     model = {
-        "model": origin.name if preset_named(origin.name) else _located(origin.name),
+        "model": origin.name if preset_named(origin.name) else located(origin.name),
         "scratch": not origin.pretrained,
         "fast": learn.model.fast,
+        "lora": learn.model.lora,
         "revision": origin.revision,
         "trust_remote_code": dl.vocab.hub.trust_remote_code,
     }
@@ -104,7 +100,7 @@ def resolved_config(learn: "EncoderLearner", settings: RunSettings) -> dict[str,
         "command": learn.objective.command,
         "data": getattr(learn.dls, "sources", None),
         **model,
-        "tokenizer": _located(dl.vocab.name) if _is_as_named(dl.vocab) else None,
+        "tokenizer": located(dl.vocab.name) if _is_as_named(dl.vocab) else None,
         **data,
         **vars(settings),
         "overwrite": None,  # a permission for one start

@@ -11,6 +11,7 @@ from pathlib import Path
 from fastai.callback.core import TrainEvalCallback
 from fastai.learner import Recorder
 
+from ..adapters import has_adapters
 from ..errors import FasthugsError
 from ..folders import marker, replace_text, write_json
 from ..hub import last_export
@@ -22,6 +23,7 @@ from .reports.plots import WATCHED
 from .reports.results import data_for_card, results_for_card
 from ..train.callbacks import RunCallback
 from ..train.order import Order
+from ..train.recipe import inherited_recipe
 
 # %% ../../nbs/runs/folder.ipynb #6c3ec031
 def _has_model(folder: Path) -> bool:
@@ -60,6 +62,7 @@ _IN_THE_CARD = (
     "clip",
     "label_smoothing",
     "prune",
+    "lora",
     "precision",
     "seed",
 )
@@ -94,12 +97,17 @@ class RunFolder(RunCallback):
         export = last_export(self.folder)
         self._write_marker(export if export.get("step", 0) <= learn.state.step else {})  # else being overwritten
         train = learn.dls.train
-        sizes = f"{learn.hf_model.num_parameters():,} parameters on {train.n:,} rows ({len(train):,} batches an epoch)"
+        trained, total = (learn.hf_model.num_parameters(only_trainable) for only_trainable in (True, False))
+        counts = f"{total:,}" if trained == total else f"{trained:,} of {total:,}"
+        sizes = f"{counts} parameters on {train.n:,} rows ({len(train):,} batches an epoch)"
         plan = "{schedule} schedule, peak lr {lr}".format(**self.resolved)
         if rate := self.resolved["train_mlm_probability"]:
             plan += f", {rate:.0%} masking in training"
         where = f"{learn.ranks.size} ranks on {learn.device.type}" if learn.ranks.size > 1 else learn.device
         learn.say(f"Training {sizes}; {plan}; {where}, {self.resolved['precision']}.")
+        inherited = inherited_recipe(learn.model, learn.objective.command)
+        if kept := [f"{name} {value}" for name, value in inherited.items() if self.resolved[name] == value]:
+            learn.say(f"Carrying on as this model was trained: {', '.join(kept)}. Settings that you give come first.")
         for remark in train.remarks():
             learn.say(remark)
 
@@ -139,6 +147,8 @@ class RunFolder(RunCallback):
             is_written = learn.live.was_finished and last_export(self.folder) == export
             if not is_written and learn.ranks.rank == 0:  # else it may hold the user's edits
                 learn.save_pretrained(self.folder / "model")
+                if has_adapters(learn.hf_model):
+                    learn.save_adapter(self.folder / "adapter")
                 self._write_marker(export)
             ending += f" The model is in {self.folder / 'model'}."
         learn.say(ending if state.finished else f"{ending} Run the same command or cell again to carry on.")

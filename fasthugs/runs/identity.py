@@ -19,6 +19,7 @@ from fastai.data.core import DataLoaders
 
 from ..data.loader import ShuffledSortedDL
 from ..errors import FasthugsError
+from ..model.saving.description import fixed_sample
 from ..model.wrapper import WrappedModel
 from ..text.vocabulary.vocab import digest
 from ..train.callbacks import RunCallback
@@ -125,6 +126,8 @@ def _model(model: WrappedModel) -> dict[str, object]:
         "starting model": model.origin.weights_hash,
         "frozen layers": digest(frozen),
         "dropout": chosen,
+        "lora": model.lora,
+        "fixed weights": fixed_sample(model),
     }
 
 

@@ -17,22 +17,25 @@ from fasthugs.runs.earlier import as_it_began
 from fasthugs.runs.planning.batch_size import with_batch_size
 from fasthugs.runs.planning.learning_rate import found_lr
 from fasthugs.runs.settings import CONTINUED, FROM_SCRATCH, RunSettings, in_seconds
+from fasthugs.train.recipe import inherited_recipe
 
 if TYPE_CHECKING:
     from fasthugs.learner.encoder import EncoderLearner
 
 # %% ../../nbs/runs/resolving.ipynb #1a7f8c69
 def _with_defaults(learn: "EncoderLearner", settings: RunSettings) -> RunSettings:
-    "`settings` with every default filled in: the objective's, then the learner's, then the recipe's."
+    "`settings` with every default filled in: the objective's, then the learner's, the model's, then ours."
     defaults = {"epochs": 1} | learn.objective.defaults(learn.model, learn.dls)
     if settings.steps or settings.time_limit:
         del defaults["epochs"]
+    usual = CONTINUED if learn.model.origin.pretrained else FROM_SCRATCH
+    inherited = inherited_recipe(learn.model, learn.objective.command)
     settings = settings.with_defaults(**defaults).with_defaults(
         lr=learn.lr,
         wd=learn.wd,
         label_smoothing=getattr(learn.loss_func, "label_smoothing", None),
         optimizer=next((name for name, cls in OPT_FUNCS.items() if learn.opt_func is cls), None),
-        **(CONTINUED if learn.model.origin.pretrained else FROM_SCRATCH),
+        **{name: inherited.get(name, value) for name, value in usual.items()},
     )
     own = getattr(getattr(learn, "mixed_precision", None), "precision", None)  # from `to_bf16` or `to_fp16`
     precision = settings.precision if settings.precision != "auto" else own or choose_precision(learn.device)

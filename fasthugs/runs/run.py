@@ -19,6 +19,7 @@ from fastai.callback.tracker import ReduceLROnPlateau
 from fastai.data.load import DataLoader
 from fastcore.foundation import L
 
+from ..adapters import has_adapters, unwrapped
 from ..data.loader import ShuffledSortedDL
 from ..data.randomness import derive
 from ..devices.choice import choose_device
@@ -42,6 +43,7 @@ from .stopping import StopOnSignal, ValidateEvery
 from .watching import watched_loaders, watched_sources
 from ..train.callbacks import Callbacks, RunCallback
 from ..train.pruning import MagnitudePruning
+from ..train.recipe import recipe_of_run
 from ..train.schedule import Schedule
 from ..train.stepping import SafeStep, TokenAccumulation
 
@@ -82,6 +84,8 @@ def run(learn: "EncoderLearner", out: PathLike, settings: RunSettings, cbs: Call
     "Start or carry on the run in the folder `out`."
     folder, train = check_ours(out, "run"), learn.dls.train
     check_ours(folder / "model", "model")
+    if has_adapters(unwrapped(learn.hf_model)):
+        check_ours(folder / "adapter", "adapter")
     if not isinstance(train, ShuffledSortedDL):
         raise FasthugsError(
             "pretrain needs ShuffledSortedDL to resume in the middle of the data; "
@@ -98,7 +102,8 @@ def run(learn: "EncoderLearner", out: PathLike, settings: RunSettings, cbs: Call
     learn.place_model()
     settings = resolved_settings(learn, settings, folder)
     ours = _callbacks(folder, settings, watched_loaders(learn, sources))
-    ours += [RunFolder(folder, resolved_config(learn, settings))]
+    ours += [RunFolder(folder, resolved := resolved_config(learn, settings))]
+    learn.model.recipe = None if has_adapters(learn.hf_model) else recipe_of_run(resolved)
     ours += [NotebookReport(folder)] if in_notebook() and learn.ranks.rank == 0 else []
     extra = [cb() if isinstance(cb, type) else cb for cb in L(cbs)]
     set_aside = _superseded([*learn.cbs, *extra], ours)

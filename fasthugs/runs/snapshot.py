@@ -8,7 +8,7 @@ __all__ = ['CHECKPOINT_FORMAT', 'distinct_weights', 'DamagedCheckpointError', 'w
 # %% ../../nbs/runs/snapshot.ipynb #d7ca775b
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -83,9 +83,11 @@ def write_checkpoint(
     state: dict[str, Any],
     files: Mapping[str, bytes] | None = None,  # these two make it a stock folder, and resuming needs neither
     spare_weights: Weights | None = None,
+    fixed: Collection[str] = (),  # weights that are left out, since they never change
 ) -> None:
     "Write the checkpoint `folder`, whole or not at all."
-    weights = {name: weight.detach().cpu().contiguous() for name, weight in distinct_weights(model).items()}
+    kept = {name: weight for name, weight in distinct_weights(model).items() if name not in fixed}
+    weights = {name: weight.detach().cpu().contiguous() for name, weight in kept.items()}
     if bad := next((name for name, weight in weights.items() if not weight.sum().isfinite()), None):
         raise FasthugsError(f"The weight {bad} is no longer finite, so {folder.name} was not saved; lower lr.")
     tensors: dict[str, Tensor] = {}
@@ -128,7 +130,8 @@ class Checkpoint:
 
 
 @torch.no_grad()
-def set_weights(model: nn.Module, saved: dict[str, Tensor]) -> None:
+def set_weights(model: nn.Module, saved: dict[str, Tensor], fixed: Collection[str] = ()) -> None:
     "Copy `saved` into `model` in place, which leaves its ties and its optimizer attached."
     for name, weight in distinct_weights(model).items():
-        weight.copy_(saved[name].to(weight.device))
+        if name not in fixed:
+            weight.copy_(saved[name].to(weight.device))

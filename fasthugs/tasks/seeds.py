@@ -7,6 +7,7 @@ __all__ = ['RunStoppedError', 'train_ensemble', 'compare_classifiers', 'compare_
 
 # %% ../../nbs/tasks/seeds.ipynb #eb3200ad
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -125,13 +126,16 @@ def compare_classifiers(
     out: PathLike,
     seeds: int = 5,
     test: Any = None,  # a labelled source to measure on, in place of the validation set
+    lora: int | None = None,  # fine-tune adapters of this rank
     **options: Any,  # those of `ClassifierDataLoaders` and of `fit_run`
 ) -> pd.DataFrame:
     """Fine-tune each of `models` `seeds` times on one split. Returns each metric's mean and standard deviation.
 
     >>> compare_classifiers(["distilbert/distilroberta-base", "runs/med"], "labelled.csv", "runs/which", seeds=3)
     """
-    return _compared(ClassifierDataLoaders, classifier_learner, models, source, out, seeds, test, **options)
+    return _compared(
+        ClassifierDataLoaders, partial(classifier_learner, lora=lora), models, source, out, seeds, test, **options
+    )
 
 
 @takes(TaggerOptions, Hub, RunSettings)
@@ -141,10 +145,11 @@ def compare_taggers(
     out: PathLike,
     seeds: int = 5,
     test: object = None,  # a tagged source to measure on, in place of the validation set
+    lora: int | None = None,  # fine-tune adapters of this rank
     **options: object,  # those of `TaggerDataLoaders` and of `fit_run`
 ) -> pd.DataFrame:
     """Fine-tune each of `models` as a tagger, `seeds` times on one split. Returns means and standard deviations.
 
     >>> compare_taggers(["distilbert/distilroberta-base", "runs/med"], "train.conll", "runs/which", test="test.conll")
     """
-    return _compared(TaggerDataLoaders, tagger_learner, models, source, out, seeds, test, **options)
+    return _compared(TaggerDataLoaders, partial(tagger_learner, lora=lora), models, source, out, seeds, test, **options)

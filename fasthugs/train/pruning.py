@@ -45,6 +45,8 @@ class MagnitudePruning(RunCallback):
         return {"prune": self.sparsity, "pruning schedule": [self.start, self.end]}
 
     def before_fit(self) -> None:
+        if self.learn.model.lora:
+            raise FasthugsError("prune does not go with lora, whose merging would fill in the zeros; leave one out.")
         self.learn.live.weight_editors.append("pruning")
         self.matrices = [p for layer in layers_of(self.learn.hf_model) for p in layer.parameters() if p.ndim == 2]
         self.load_state_dict({"reached": 0.0, "masks": [torch.ones(p.shape, dtype=torch.bool) for p in self.matrices]})

@@ -8,17 +8,21 @@ __all__ = []
 # %% ../../../nbs/model/saving/description.ipynb #53acd18f
 import copy
 import inspect
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import torch
 from transformers.dynamic_module_utils import custom_object_save
 
+from fasthugs.adapters import has_adapters
 from fasthugs.folders import writing_to
-from fasthugs.hub import NOTES_KEY, notes_in
+from fasthugs.hub import NOTES_KEY, located, notes_in
 from fasthugs.model.saving.card import base_model
 from fasthugs.model.wrapper import WrappedModel
 from fasthugs.portable import add_older_keys, write_tokenizer
+from fasthugs.text.vocabulary.vocab import digest
 
 # %% ../../../nbs/model/saving/description.ipynb #741fcdd6
 def _input_names(model: WrappedModel) -> list[str]:
@@ -42,8 +46,10 @@ def write_companions(model: WrappedModel, folder: Path, max_length: int | None =
 
 # %% ../../../nbs/model/saving/description.ipynb #dafc3fa6
 def notes_for(model: WrappedModel, notes: Mapping[str, object]) -> dict[str, object]:
-    "The entry of ours in the config. A model that was only loaded keeps its columns."
-    kept = {"columns": notes_in(model.hf_model.config).get("columns"), "base_model": base_model(model)}
+    "The entry of ours in the config. A model that was only loaded keeps its columns and its recipe."
+    earlier = notes_in(model.hf_model.config)
+    recipe = model.recipe or model.origin.pretrained and earlier.get("recipe")
+    kept = {"columns": earlier.get("columns"), "base_model": base_model(model), "recipe": recipe}
     return {NOTES_KEY: {name: value for name, value in (kept | dict(notes)).items() if value}}
 
 # %% ../../../nbs/model/saving/description.ipynb #db90a955
@@ -58,3 +64,28 @@ def description(model: WrappedModel, notes: Mapping[str, object]) -> dict[str, b
         add_older_keys(config, folder, **notes_for(model, notes))
         write_companions(model, folder)
         return {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+# %% ../../../nbs/model/saving/description.ipynb #3916bfa5
+BASE_FILE = "stock/base.json"
+
+
+def fixed_sample(model: WrappedModel) -> str:
+    "A hash that tells one base of adapters from another. A head that trains whole leaves an unused twin behind."
+    weights = dict(model.hf_model.named_parameters())
+    ends = [weights[name].detach().flatten()[-1:] for name in sorted(model.fixed) if "original_module" not in name]
+    return digest(torch.cat(ends).tolist() if ends else [])
+
+
+def checkpoint_files(model: WrappedModel, notes: Mapping[str, object]) -> dict[str, bytes]:
+    "What a checkpoint needs beside its weights to be loaded as a model."
+    if not has_adapters(model.hf_model):
+        return description(model, notes)
+    origin = model.origin
+    base = {
+        "name": located(origin.name),
+        "revision": origin.revision,
+        "lora": model.lora,
+        "sample": fixed_sample(model),
+    }
+    files = description(model, notes) if model.lora else {}
+    return {f"stock/{name}": content for name, content in files.items()} | {BASE_FILE: json.dumps(base).encode()}

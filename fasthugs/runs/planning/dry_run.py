@@ -125,7 +125,8 @@ def _report(learn: "EncoderLearner", settings: RunSettings, folder: Path | None)
     watched = watched_loaders(learn, watched_sources(settings.watch))
     costs = measured_costs(learn, settings, [learn.dls.valid, *watched.values()])
     weights = sum(weight.nbytes for weight in distinct_weights(learn.model).values())
-    size = weights + costs.optimizer_bytes
+    fixed = sum(p.nbytes for name, p in learn.hf_model.named_parameters() if name in learn.model.fixed)
+    size = weights - fixed + costs.optimizer_bytes
     place = (folder or Path(gettempdir())).absolute()
     place = next(path for path in (place, *place.parents) if path.exists())
     checkpoint, free = learn.ranks.lead(lambda: (writing_seconds(size, place), shutil.disk_usage(place).free))
