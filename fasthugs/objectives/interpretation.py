@@ -6,13 +6,21 @@
 __all__ = ['ClassificationInterpretation']
 
 # %% ../../nbs/objectives/interpretation.ipynb #8ab5beed
+import warnings
+
 import matplotlib
 import numpy as np
-from fastai import interpret
+import pandas as pd
 
 from fasthugs.data.interpreting import display_table
 from fasthugs.errors import FasthugsError
 from fasthugs.signatures import takes
+
+# %% ../../nbs/objectives/interpretation.ipynb #c389f430
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "The 'mode.chained_assignment' option is deprecated")
+    with pd.option_context("mode.chained_assignment", pd.get_option("mode.chained_assignment")):
+        from fastai import interpret
 
 # %% ../../nbs/objectives/interpretation.ipynb #c8051b5e
 class ClassificationInterpretation(interpret.ClassificationInterpretation):
