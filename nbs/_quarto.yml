@@ -31,6 +31,7 @@ website:
           - docs/masking.md
           - docs/tokenizers.md
           - docs/from-scratch.md
+          - docs/lora.md
           - docs/learner.md
           - docs/evaluating.md
           - docs/classifiers.md

@@ -200,5 +200,5 @@ def test_a_wrong_tracker_is_refused_before_any_work(tok, monkeypatch, capsys):
         learn.pretrain("run", report_to="wand")
     monkeypatch.setitem(sys.modules, "mlflow", None)
     assert main(["pretrain", "unread.txt", "--model", "unloaded", "--out", "run", "--report-to", "mlflow"])
-    assert "pip install 'fasthugs[mlflow]'" in capsys.readouterr().err
+    assert "pip install mlflow" in capsys.readouterr().err
     assert not Path("run").exists()

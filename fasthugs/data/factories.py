@@ -104,10 +104,14 @@ class MLMDataLoaders(RecipeLoaders):
             ds, kwargs = ds["train"], {"valid": ds.get("validation"), **kwargs}
         return cls.from_source(ds, tok, **kwargs)
 
+    @takes(ReadOptions)
     def test_dl(
         self, test_items: Source, with_labels: bool = True, rm_type_tfms: object = None, **kwargs: Any
     ) -> ShuffledSortedDL:
-        "A loader over any source, masked like the validation set. Masking makes the labels, so it always has them."
+        """A loader over any source, masked like the validation set. Masking makes the labels, so it always has them.
+
+        >>> learn.validate(dl=dls.test_dl("held-out.csv", text_col="abstract"))
+        """
         return held_out_loader(self, test_items, **kwargs)
 
 

@@ -30,6 +30,7 @@ from fasthugs.folders import PathLike
 from fasthugs.hub import Hub
 from fasthugs.options import from_keywords
 from fasthugs.signatures import takes
+from fasthugs.text.reading.options import ReadOptions, TagOptions
 from fasthugs.text.reading.sentences import parts_of, read_sentences
 from fasthugs.text.reading.sources import Paths
 from fasthugs.text.reading.tags import Entity, Tags
@@ -202,8 +203,12 @@ class TaggerDataLoaders(RecipeLoaders):
         "A loader like `valid` over `store`."
         return self.valid.new(Corpus([store], self.valid_ds.tfms, 1))  # type: ignore[list-item]
 
+    @takes(ReadOptions, TagOptions)
     def test_dl(self, test_items: object, **kwargs: object) -> TaggedDL:
-        "A loader over another tagged source, or its test part; keywords such as `label_col` say how to read it."
+        """A loader over another tagged source, or its test part; keywords such as `label_col` say how to read it.
+
+        >>> learn.report(dls.test_dl("test.conll"))
+        """
         options = self.options_with(kwargs)
         sentences = read_sentences(_held_out_part(test_items, "test"), options, options)
         return self.loader_for(WordStore.of(sentences, self.train.tags, self.train.vocab))

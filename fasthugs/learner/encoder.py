@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
+from fastai.learner import Learner
 from fastcore.basics import PrettyString, getcallable
 from fastcore.foundation import L
 from torch import Tensor
@@ -161,8 +162,12 @@ class EncoderLearner(ResumableLearner):
         if self.training:
             self._do_grad_opt()
 
+    @takes(Learner.fit)
     def fit(self, n_epoch: int, *args: Any, **kwargs: Any) -> None:
-        "fastai's `fit`."
+        """fastai's `fit`.
+
+        >>> learn.fit(1, lr=5e-5)
+        """
         if isinstance(self.model, Ensemble):
             raise FasthugsError("An ensemble is not trained as one; use train_ensemble, or load one member's folder.")
         if len(self.dls.train):

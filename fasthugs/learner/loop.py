@@ -34,6 +34,7 @@ from ..devices.ranks import Ranks, current_ranks
 from ..errors import FasthugsError, printable, warn
 from .helpers import Measure, SuitStockCallbacks, ValidationBar, explaining_memory
 from .stock import logs_training
+from ..signatures import takes
 from ..train.callbacks import Callbacks, LoopCallback, RunCallback, TrackState
 from ..train.live import CurrentBatch, LiveState
 from ..train.metrics import SmoothLoss, TargetMean
@@ -254,8 +255,12 @@ class ResumableLearner(Learner):
                 )
             return super().validate(dl=dl, cbs=cbs)
 
+    @takes(Learner.lr_find)
     def lr_find(self, *args: Any, **kwargs: Any) -> Any:
-        "fastai's `lr_find`, which leaves checkpoints, logs and the sequence of batches alone."
+        """fastai's `lr_find`, which leaves checkpoints, logs and the sequence of batches alone.
+
+        >>> learn.lr_find(num_it=50).valley
+        """
         passes = getattr(self.dls.train, "passes_trained", 0)
         try:
             with self.removed_cbs(self._only_for_training()):

@@ -175,5 +175,5 @@ def tracker_names(report_to: str | Sequence[str] | None, tensorboard: bool = Fal
     for name in names:
         check_choice("report_to", name, TRACKERS)
         if not getattr(find_spec(name), "origin", None):  # a folder of logs called wandb/ is no package
-            raise FasthugsError(f"{name} is not installed; run `pip install 'fasthugs[{name}]'`, or do not log to it.")
+            raise FasthugsError(f"{name} is not installed; run `pip install {name}`, or do not log to it.")
     return names

@@ -54,7 +54,7 @@ def _records(wanted: HubSplit, token: str | None) -> Iterator[object]:
     try:
         from datasets import load_dataset
     except ImportError as error:
-        raise FasthugsError("--dataset needs the datasets package; `pip install 'fasthugs[datasets]'`.") from error
+        raise FasthugsError("--dataset needs the datasets package; `pip install datasets`.") from error
     try:
         where = {"split": wanted.split, "revision": wanted.dataset_revision, "token": token}
         stream = load_dataset(wanted.dataset, wanted.dataset_config, streaming=True, **where)
