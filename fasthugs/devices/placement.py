@@ -6,7 +6,8 @@
 __all__ = ['move_keeping_ties']
 
 # %% ../../nbs/devices/placement.ipynb #88f3e3d7
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -56,6 +57,11 @@ class Placement(LoopCallback):
     def move_module(self, module: nn.Module) -> None:
         "Put `module` on the learner's device."
         move_keeping_ties(module, self.learn.device)
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        "Around work on the device that must not change how training goes on."
+        yield
 
     def move_batch(self, batch: Batch) -> Batch:
         "`batch` on the learner's device."

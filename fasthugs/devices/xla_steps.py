@@ -7,7 +7,8 @@ __all__ = ['static_shape', 'XlaAfterRecorder', 'XlaSteps']
 
 # %% ../../nbs/devices/xla_steps.ipynb #965dd2a6
 import math
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import cast
 
@@ -101,6 +102,16 @@ class XlaSteps(Placement):
         if hasattr(learn.opt, "tensors"):  # or the first step's graph would be one of its own
             learn.opt.tensors(p for p in learn.model.parameters() if p.requires_grad)
         library.sync()
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        "XLA moves its seed on with each graph, whether that draws anything or not."
+        model = start_xla().library.core.xla_model
+        seed = model.get_rng_state()
+        try:
+            yield
+        finally:
+            model.set_rng_state(seed)
 
     def move_batch(self, batch: Batch) -> Batch:
         learn, xla = self.learn, start_xla()

@@ -14,14 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..devices.xla_runtime import start_xla
-
 # %% ../../nbs/runs/generators.ipynb #6726f4ac
 def generator_states(device: torch.device) -> dict[str, Any]:
     "The states of the global generators."
     states = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
-    if device.type == "xla":
-        states["xla"] = start_xla().library.core.xla_model.get_rng_state()
     return states | (
         {device.type: getattr(torch, device.type).get_rng_state(device)} if device.type in ("cuda", "mps") else {}
     )
@@ -32,9 +28,7 @@ def set_generator_states(states: dict[str, Any], device: torch.device) -> None:
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])
     torch.set_rng_state(states["cpu"])
-    if device.type == "xla" and "xla" in states:
-        start_xla().library.core.xla_model.set_rng_state(states["xla"])
-    elif device.type != "cpu" and device.type in states:
+    if device.type != "cpu" and device.type in states:
         getattr(torch, device.type).set_rng_state(states[device.type], device)
 
 # %% ../../nbs/runs/generators.ipynb #deba3fc8

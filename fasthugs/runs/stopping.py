@@ -11,6 +11,7 @@ import signal
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import nullcontext
 from types import FrameType
 
 from fastai.callback.core import CancelFitException
@@ -91,7 +92,8 @@ class ValidateEvery(RunCallback):
     def _measure(self) -> None:
         learn, began, pairs = self.learn, time.perf_counter(), self.learn.model.pairs
         # These first, so that a callback which keeps what it saw is left with the validation set.
-        watched = {watched_figure(name): self._figures(dl)["valid_loss"] for name, dl in self.watch.items()}
+        with learn.placement.aside() if self.watch else nullcontext():
+            watched = {watched_figure(name): self._figures(dl)["valid_loss"] for name, dl in self.watch.items()}
         learn.model.pairs = pairs
         learn.state.metrics = (self._figures(learn.dls.valid) if len(learn.dls.valid) else {}) | watched
         learn.live.seconds_to_finish["validation"] = time.perf_counter() - began
