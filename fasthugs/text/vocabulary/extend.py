@@ -107,7 +107,12 @@ def _special_tokens(tok: PreTrainedTokenizerFast) -> dict[str, object]:
     named = {role: added.get(token, token) for role, token in tok.special_tokens_map.items()}
     return named | {"extra_special_tokens": [added.get(str(token), token) for token in tok.extra_special_tokens]}
 
+# %% ../../../nbs/text/vocabulary/extend.ipynb #4e1138f3
+def settings_of(tok: PreTrainedTokenizerFast) -> dict[str, object]:
+    "The keywords that make another tokenizer like `tok` in all but its definition."
+    return {name: getattr(tok, name) for name in _KEPT_SETTINGS} | _special_tokens(tok)
 
+# %% ../../../nbs/text/vocabulary/extend.ipynb #38d5882c
 EXTENSION_KEY = "fasthugs_extension"  # in tokenizer_config.json: the base checkpoint, and each new id's old pieces
 
 
@@ -157,6 +162,5 @@ def extend_tokenizer(
     pieces = record["pieces"] | {str(extended.token_to_id(form)): old for form, old in forms.items()}
     base = vocab.name if vocab.has_model else record.get("base", "")
     # The generic class keeps the definition as it is; a model's own class would rebuild it on loading.
-    kept = {name: getattr(vocab.tok, name) for name in _KEPT_SETTINGS} | _special_tokens(vocab.tok)
-    kept[EXTENSION_KEY] = {"base": base, "pieces": pieces}
+    kept = settings_of(vocab.tok) | {EXTENSION_KEY: {"base": base, "pieces": pieces}}
     return PreTrainedTokenizerFast(tokenizer_object=extended, name_or_path=base, **kept)
