@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MLMTokenizer', 'AddSpecialTokens', 'MLMTokensLabels', 'ShuffledSortedDL', 'MLMBlock', 'MLMDataLoaders',
-           'read_documents', 'prepare', 'list_cache', 'clear_cache', 'train_tokenizer', 'extend_tokenizer',
+           'read_documents', 'prepare', 'list_cache', 'clear_cache', 'train_tokenizer', 'extend_tokenizer', 'shrink',
            'mlm_learner', 'MLMLearner', 'load_pretrained', 'TrainingState', 'FasthugsError', 'FasthugsWarning',
            'evaluate', 'compare_models', 'compare_runs', 'pseudo_log_likelihood', 'pseudo_perplexity',
            'ClassifierDataLoaders', 'classifier_learner', 'ClassifierLearner', 'compare_classifiers', 'train_ensemble',
@@ -53,6 +53,7 @@ from .tasks.runs import compare_runs
 from .tasks.saved import load_pretrained
 from .tasks.scores import pseudo_log_likelihood, pseudo_perplexity
 from .tasks.seeds import compare_classifiers, compare_taggers, train_ensemble
+from .tasks.shrink import shrink
 from .text.reading.sources import read_documents
 from .text.storage.cache import clear_cache, list_cache, prepare
 from .text.vocabulary.extend import extend_tokenizer
@@ -67,7 +68,7 @@ from .train.stepping import SafeStep, TokenAccumulation
 # %% ../nbs/lm.ipynb #e05fe9b8
 _all_ = [
     MLMTokenizer, AddSpecialTokens, MLMTokensLabels, ShuffledSortedDL, MLMBlock, MLMDataLoaders,
-    read_documents, prepare, list_cache, clear_cache, train_tokenizer, extend_tokenizer,
+    read_documents, prepare, list_cache, clear_cache, train_tokenizer, extend_tokenizer, shrink,
     mlm_learner, MLMLearner, load_pretrained, TrainingState, FasthugsError, FasthugsWarning,
     evaluate, compare_models, compare_runs, pseudo_log_likelihood, pseudo_perplexity,
     ClassifierDataLoaders, classifier_learner, ClassifierLearner, compare_classifiers, train_ensemble, MagnitudePruning,

@@ -190,6 +190,16 @@ def tokenizer(flags: Flags) -> None:
     flags.options(ReadOptions)
 
 
+@command("drop the vocabulary that a corpus does not use, and layers if asked", "MODEL DATA... [--layers N] --out DIR")
+def shrink(flags: Flags) -> None:
+    _model(flags)
+    _data(flags)
+    flags.flag("out", str, "the smaller model's folder", required=True, metavar="DIR")
+    flags.flag("layers", int, "keep this many evenly spaced layers (default: all)")
+    flags.flag("json", bool, "print JSON")
+    flags.options(DataOptions, [*names(ReadOptions), "cache_dir"])
+
+
 @command("list or clear the cached token stores and datasets", "{list,clear}")
 def cache(flags: Flags) -> None:
     flags.positional("action", None, None, nargs="?", choices=["list", "clear"], default="list")

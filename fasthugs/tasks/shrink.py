@@ -60,7 +60,10 @@ def _sample_row(stores: list[TokenStore], vocab: Vocab) -> Tensor:
 # %% ../../nbs/tasks/shrink.ipynb #d0d6532c
 @torch.no_grad()
 def _tokens_a_second(module: nn.Module, row: Tensor) -> int:
-    seconds = timeit.repeat(lambda: module(row, attention_mask=torch.ones_like(row)), number=1, repeat=4)
+    "By the fastest of three passes, or of up to twenty if they are quick."
+    seconds: list[float] = []
+    while len(seconds) < 3 or (len(seconds) < 20 and sum(seconds) < 0.5):
+        seconds.append(timeit.timeit(lambda: module(row, attention_mask=torch.ones_like(row)), number=1))
     return round(row.numel() / min(seconds))
 
 
