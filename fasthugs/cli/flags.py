@@ -73,6 +73,7 @@ _HEADINGS = {
     "a new model or tokenizer": "scratch tokenizer vocab_size",
     "optimizing": "accumulate accumulate_tokens schedule warmup wd optimizer clip label_smoothing prune",
     "masking": "mlm_probability train_mlm_probability strategy mask_token_prob random_token_prob",
+    "distilling": "teacher teacher_weight teacher_temperature",
     "seeds": "seed seeds members",
     "logs and checkpoints": "report_to tensorboard train_metrics save_every save_minutes keep overwrite",
     "device, memory and speed": "device precision lora gradient_checkpointing compile fast hogwild num_workers",

@@ -30,6 +30,7 @@ from ..hub import Hub
 from ..learner.encoder import EncoderLearner
 from ..learner.lora import check_lora
 from ..model.presets import preset_named
+from ..objectives.distilled import Distillation, masked_objective
 from ..options import check_counts
 from ..rank import is_leader
 from ..runs.planning.dry_run import dry_run
@@ -40,6 +41,7 @@ from ..tasks.scratch import lacks_tokenizer, run_tokenizer, with_preset_sizes
 from ..text.reading.files import expand
 from ..text.reading.options import ReadOptions
 from ..text.reading.sources import Paths
+from ..text.vocabulary.vocab import Vocab
 from ..text.writing import write_table
 from ..train.recipe import earlier_sizes
 
@@ -102,7 +104,11 @@ def _tokenizer_for(settings: Settings, folder_kind: str) -> Any:
     is_new = settings["scratch"] or preset_named(model)
     if size and (settings["tokenizer"] or not is_new):
         raise FasthugsError("--vocab-size trains a new tokenizer; give it with --scratch, and without --tokenizer.")
+    if size and settings["teacher"]:
+        raise FasthugsError("A student needs its teacher's vocabulary; leave out --vocab-size, or --teacher.")
     if is_new and not settings["tokenizer"] and (size or lacks_tokenizer(model)):
+        if settings["teacher"]:
+            return settings["teacher"]
         with TemporaryDirectory() as scratch:  # for a dry run without a folder
             folder = claim(settings["out"] or scratch, folder_kind)
             return run_tokenizer(settings["data"], model, folder, size, **only(settings, ReadOptions))
@@ -120,16 +126,27 @@ def _with_sizes(settings: Settings, device: torch.device) -> Settings:
     return sized | {"max_tokens": "auto"}
 
 
+def _teaching(settings: Settings, folder_kind: str) -> Settings:
+    "The keywords for a teacher, which is tried now so that a wrong one is refused before the corpus is read."
+    given = {name: settings[name] for name in ("teacher", "teacher_weight", "teacher_temperature")}
+    objective = masked_objective(**given, hub=(hub := Hub(**only(settings, Hub))))
+    if isinstance(objective, Distillation):
+        tokenizer = _tokenizer_for(settings, folder_kind)
+        objective.load(Vocab(tokenizer, hub if tokenizer == settings["model"] else objective.hub))
+    return given
+
+
 def pretrain(settings: Settings) -> int:
     _check(settings, "pretrain", folder_kind := "runs" if settings["members"] else "run", DataOptions)
     model, device = settings["model"], choose_device(settings["device"])
+    teaching = _teaching(settings, folder_kind)
     settings = _with_sizes(with_dataset(settings), device)
     if not (settings["scratch"] or settings["lora"] or preset_named(model)):
         settings |= earlier_sizes(Hub(**only(settings, Hub)).config(model), settings)
     tokenizer = _tokenizer_for(settings, folder_kind)
     data = _data_options(settings, DataOptions, tokenizer == model)
     dls = lm.MLMDataLoaders.from_files(settings["data"], tokenizer, device=device, **data)
-    make = _learner_maker(settings, lm.mlm_learner, model)
+    make = _learner_maker(settings, partial(lm.mlm_learner, **teaching), model)
     if settings["dry_run"]:
         _dry_run(settings, make(dls), settings["out"])
         return 0

@@ -58,7 +58,7 @@ class MLMModel(WrappedModel):
             return self.hf_model(**self._stock_inputs(x))[0].squeeze(0)
 
 # %% ../../nbs/objectives/masked_model.ipynb #e24b32fc
-def _with_stored_head(name: str, hub: Hub) -> tuple[StockModel, dict[str, set[str]]]:
+def with_stored_head(name: str, hub: Hub) -> tuple[StockModel, dict[str, set[str]]]:
     "DeBERTa has two kinds of head, and most of its configs are older than the key that says which."
     hf_model, report = hub.load(AutoModelForMaskedLM, name, "masked language model", **LOADING)
     if hf_model.config.model_type in ("deberta", "deberta-v2") and report["missing_keys"]:
@@ -77,7 +77,7 @@ class MaskedHead(Head):
 
     def from_checkpoint(self, name: str, hub: Hub) -> tuple[StockModel, Origin]:
         with without_load_report():
-            hf_model, report = _with_stored_head(name, hub)
+            hf_model, report = with_stored_head(name, hub)
             spare = {}
             if any("pooler" in key for key in report["unexpected_keys"]):  # classifiers start from it
                 base, base_report = hub.load(AutoModel, name, "model", **LOADING)

@@ -92,6 +92,8 @@ def run(learn: "EncoderLearner", out: PathLike, settings: RunSettings, cbs: Call
             "build the loaders with dl_type=ShuffledSortedDL."
         )
     check_not_input(folder / "model", filter(None, (learn.model.origin.name, train.vocab.name)))
+    for written in ("model", "checkpoints"):
+        check_not_input(folder / written, learn.objective.inputs())
     sources = watched_sources(settings.watch)
     if not isinstance(settings.watch, Mapping):  # so that `config.yml` finds the files from any folder
         settings = replace(settings, watch=list(sources.values()) or None)

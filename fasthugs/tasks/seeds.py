@@ -21,7 +21,7 @@ from ..data.recipes import reseeded
 from ..data.tagged import TaggerDataLoaders
 from ..devices.placement import move_keeping_ties
 from ..errors import FasthugsError
-from ..folders import PathLike, check_ours, claim
+from ..folders import PathLike, check_not_input, check_ours, claim
 from ..hub import Hub, members_of
 from ..learner.encoder import EncoderLearner
 from ..model.ensemble import Ensemble
@@ -46,6 +46,7 @@ class RunStoppedError(FasthugsError):
 def _finished_runs(make_learner: Callable[..., Any], dls: Any, out: Path, count: int, **settings: Any) -> Iterator[Any]:
     for seed in range(dls.train.seed, dls.train.seed + count):
         learn, folder = make_learner(reseeded(dls, seed)), out / f"seed-{seed}"
+        check_not_input(out / "model", learn.objective.inputs())
         learn.say(f"Seed {seed - dls.train.seed + 1} of {count}, in {folder}:")
         if not learn.fit_run(folder, **settings).finished:
             error = RunStoppedError(f"The run in {folder} was {learn.state.stop_reason}; start again to carry on.")

@@ -86,6 +86,14 @@ class Objective(nn.Module):
         "What must not change when a run resumes. If nothing is named, it is the constructor's arguments."
         return {}
 
+    def config_entries(self) -> dict[str, object]:
+        "The flags of `command` that set this objective up, for a run's `config.yml`."
+        return {}
+
+    def inputs(self) -> list[str]:
+        "The folders that it reads, which a run must not replace."
+        return []
+
     def export(self, model: WrappedModel, dls: DataLoaders, path: PathLike, facts: Mapping[str, object]) -> Path:
         "Write the stock folder `path`, with `facts` in its card."
         return save_pretrained(model, path, facts)
