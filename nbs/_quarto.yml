@@ -31,6 +31,7 @@ website:
           - docs/masking.md
           - docs/tokenizers.md
           - docs/from-scratch.md
+          - docs/smaller.md
           - docs/lora.md
           - docs/learner.md
           - docs/evaluating.md
@@ -57,6 +58,7 @@ website:
           - { section: runs, contents: [runs/*.ipynb, runs/planning/*.ipynb, runs/reports/*.ipynb] }
           - { section: learner, contents: learner/*.ipynb }
           - { section: objectives, contents: objectives/*.ipynb }
+          - { section: starts, contents: starts/*.ipynb }
           - { section: tasks, contents: tasks/*.ipynb }
           - { section: cli, contents: cli/*.ipynb }
           - { section: released, contents: released/*.ipynb }
