@@ -4,7 +4,7 @@
 
 The student is the teacher with half its layers and the corpus's vocabulary. It trains three times on the same
 sequence of batches, each time with a whole schedule: with the teacher, alone for as many steps, and alone for as long.
-Time is one thread's CPU seconds in the training steps (time.process_time), which other programs hardly disturb.
+Time is one thread's CPU seconds in the training steps (time.process_time), so waiting for a core does not count.
 """
 
 import argparse
