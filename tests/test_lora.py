@@ -214,7 +214,7 @@ def test_a_comparison_gives_each_model_adapters(checkpoint):
 @pytest.mark.xla
 def test_adapters_train_on_xla_as_on_the_cpu(tok):
     base = base_of(tok, dropout=0.0)
-    for device in ("cpu", "xla"):
+    for device in ("xla", "cpu"):  # autograd knows only the devices that there were at its first use
         learn = mlm_learner(tiny_dls(base, TEXTS[:40], bs=8), lora=2)
         learn.pretrain(device, steps=3, lr=1e-2, device=device, restore_best=False)
     torch.testing.assert_close(
