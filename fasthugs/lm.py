@@ -4,16 +4,16 @@
 
 # %% auto #0
 __all__ = ['MLMTokenizer', 'AddSpecialTokens', 'MLMTokensLabels', 'ShuffledSortedDL', 'MLMBlock', 'MLMDataLoaders',
-           'read_documents', 'prepare', 'list_cache', 'clear_cache', 'train_tokenizer', 'extend_tokenizer', 'shrink',
-           'mlm_learner', 'MLMLearner', 'load_pretrained', 'TrainingState', 'FasthugsError', 'FasthugsWarning',
-           'evaluate', 'compare_models', 'compare_runs', 'pseudo_log_likelihood', 'pseudo_perplexity',
-           'ClassifierDataLoaders', 'classifier_learner', 'ClassifierLearner', 'compare_classifiers', 'train_ensemble',
-           'MagnitudePruning', 'TaggerDataLoaders', 'tagger_learner', 'TaggerLearner', 'compare_taggers',
-           'ClassificationInterpretation', 'Checkpointing', 'RunLength', 'RunLog', 'SafeStep', 'Schedule',
-           'StopOnSignal', 'TokenAccumulation', 'ValidateEvery', 'Hogwild', 'launch', 'PRESETS', 'Objective', 'Batch',
-           'Output', 'Head', 'objective_learner', 'Datasets', 'DataBlock', 'ColReader', 'RandomSplitter', 'fix_html',
-           'load_learner', 'Callback', 'CSVLogger', 'EarlyStoppingCallback', 'GradientClip', 'ReduceLROnPlateau',
-           'SaveModelCallback', 'ShowGraphCallback']
+           'read_documents', 'prepare', 'list_cache', 'clear_cache', 'train_tokenizer', 'extend_tokenizer',
+           'transplant', 'shrink', 'mlm_learner', 'MLMLearner', 'load_pretrained', 'TrainingState', 'FasthugsError',
+           'FasthugsWarning', 'evaluate', 'compare_models', 'compare_runs', 'pseudo_log_likelihood',
+           'pseudo_perplexity', 'ClassifierDataLoaders', 'classifier_learner', 'ClassifierLearner',
+           'compare_classifiers', 'train_ensemble', 'MagnitudePruning', 'TaggerDataLoaders', 'tagger_learner',
+           'TaggerLearner', 'compare_taggers', 'ClassificationInterpretation', 'Checkpointing', 'RunLength', 'RunLog',
+           'SafeStep', 'Schedule', 'StopOnSignal', 'TokenAccumulation', 'ValidateEvery', 'Hogwild', 'launch', 'PRESETS',
+           'Objective', 'Batch', 'Output', 'Head', 'objective_learner', 'Datasets', 'DataBlock', 'ColReader',
+           'RandomSplitter', 'fix_html', 'load_learner', 'Callback', 'CSVLogger', 'EarlyStoppingCallback',
+           'GradientClip', 'ReduceLROnPlateau', 'SaveModelCallback', 'ShowGraphCallback']
 
 # %% ../nbs/lm.ipynb #1f7cbf8d
 from . import quiet_imports  # noqa: F401
@@ -54,6 +54,7 @@ from .tasks.saved import load_pretrained
 from .tasks.scores import pseudo_log_likelihood, pseudo_perplexity
 from .tasks.seeds import compare_classifiers, compare_taggers, train_ensemble
 from .tasks.shrink import shrink
+from .tasks.transplant import transplant
 from .text.reading.sources import read_documents
 from .text.storage.cache import clear_cache, list_cache, prepare
 from .text.vocabulary.extend import extend_tokenizer
@@ -68,7 +69,7 @@ from .train.stepping import SafeStep, TokenAccumulation
 # %% ../nbs/lm.ipynb #e05fe9b8
 _all_ = [
     MLMTokenizer, AddSpecialTokens, MLMTokensLabels, ShuffledSortedDL, MLMBlock, MLMDataLoaders,
-    read_documents, prepare, list_cache, clear_cache, train_tokenizer, extend_tokenizer, shrink,
+    read_documents, prepare, list_cache, clear_cache, train_tokenizer, extend_tokenizer, transplant, shrink,
     mlm_learner, MLMLearner, load_pretrained, TrainingState, FasthugsError, FasthugsWarning,
     evaluate, compare_models, compare_runs, pseudo_log_likelihood, pseudo_perplexity,
     ClassifierDataLoaders, classifier_learner, ClassifierLearner, compare_classifiers, train_ensemble, MagnitudePruning,

@@ -30,6 +30,7 @@ website:
           - docs/corpora.md
           - docs/masking.md
           - docs/tokenizers.md
+          - docs/starts.md
           - docs/from-scratch.md
           - docs/smaller.md
           - docs/lora.md

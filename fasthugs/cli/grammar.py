@@ -203,6 +203,21 @@ def shrink(flags: Flags) -> None:
     flags.options(DataOptions, [*names(ReadOptions), "cache_dir"])
 
 
+@command("give a pretrained model another tokenizer", "MODEL DATA... (--tokenizer T | --vocab-size N) --out DIR")
+def transplant(flags: Flags) -> None:
+    _model(flags)
+    _data(flags)
+    flags.positionals["data"]["help"] = "files, folders or patterns"
+    flags.flag("out", str, "the new model's folder", required=True, metavar="DIR")
+    flags.flag("tokenizer", str, f"the new tokenizer: {_MODEL_HELP}")
+    flags.flag("vocab_size", int, "train a tokenizer of this size on DATA instead")
+    flags.flag("kind", str, "of that tokenizer: 'bpe', 'wordpiece' or 'unigram' (default: the model's)")
+    flags.flag("valid", str, "text to report the loss on (default: a sample held out of DATA)", nargs="+")
+    flags.flag("max_seq_len", int, "the most tokens in a row while it calibrates and measures (default: 128)")
+    flags.flag("json", bool, "print JSON")
+    flags.options(DataOptions, [*names(ReadOptions), "seed", "cache_dir"])
+
+
 @command("list or clear the cached token stores and datasets", "{list,clear}")
 def cache(flags: Flags) -> None:
     flags.positional("action", None, None, nargs="?", choices=["list", "clear"], default="list")
