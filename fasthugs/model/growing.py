@@ -31,7 +31,7 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(chain(module.named_parameters(remove_duplicate=False), module.named_buffers(remove_duplicate=False)))
 
 
-def _token_axes(hf_model: StockModel) -> list[tuple[Tensor, int]]:
+def token_axes(hf_model: StockModel) -> list[tuple[Tensor, int]]:
     "Each tensor that has an entry for every token, with the axis along which it has them."
     config = copy.deepcopy(hf_model.config)
     config.get_text_config().vocab_size += 1
@@ -44,7 +44,7 @@ def _token_axes(hf_model: StockModel) -> list[tuple[Tensor, int]]:
                 found[id(tensor)] = tensor, axis
     return list(found.values())
 
-
+# %% ../../nbs/model/growing.ipynb #3dd8ae66
 @torch.no_grad()
 def grow_for_new_words(hf_model: StockModel, vocab: Vocab, known: int | None = None) -> None:
     "Start a row for each added word beyond the `known` tokens that the model was trained with."
@@ -55,7 +55,7 @@ def grow_for_new_words(hf_model: StockModel, vocab: Vocab, known: int | None = N
     if not new or any(index not in new for index in range(size, vocab.size)):
         return
     # In place, which keeps every tie; `resize_token_embeddings` damages DeBERTa's newer head.
-    for tensor, axis in _token_axes(hf_model):
+    for tensor, axis in token_axes(hf_model):
         rows = tensor.data.movedim(axis, 0)
         rows = torch.cat([rows, rows.new_zeros(added, *rows.shape[1:])])
         for index, pieces in sorted(new.items()):

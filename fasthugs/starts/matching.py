@@ -16,13 +16,13 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from fasthugs.errors import FasthugsError
 from fasthugs.text.vocabulary.vocab import Vocab
-from fasthugs.text.vocabulary.words import _UNSPACED, _is_byte_level, _mark, _spelling
+from fasthugs.text.vocabulary.words import UNSPACED, is_byte_level, piece_speller, word_mark
 
 # %% ../../nbs/starts/matching.ipynb #d755ece7
 def kind_of(vocab: Vocab) -> str:
     "Which of `train_tokenizer`'s kinds spells its tokens as `vocab` does."
     kinds = {"##": "wordpiece", "": "wordpiece", "▁": "unigram"}
-    if kind := "bpe" if _is_byte_level(vocab) and _mark(vocab) != "</w>" else kinds.get(_mark(vocab)):
+    if kind := "bpe" if is_byte_level(vocab) and word_mark(vocab) != "</w>" else kinds.get(word_mark(vocab)):
         return kind
     raise FasthugsError(
         f"The tokenizer {vocab.name or type(vocab.tok).__name__} does not mark words as WordPiece, byte-level BPE or "
@@ -40,7 +40,7 @@ def spellings(vocab: Vocab) -> dict[int, bytes]:
             for index, piece in pieces.items()
         }
     fallback = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)} if kind == "unigram" else {}
-    spelling = _spelling(vocab, _mark(vocab))
+    spelling = piece_speller(vocab, word_mark(vocab))
     return {index: fallback.get(piece) or spelling(piece).encode() for index, piece in pieces.items()}
 
 # %% ../../nbs/starts/matching.ipynb #11bedcb3
@@ -59,11 +59,11 @@ def _without_idle_space(text: bytes) -> bytes:
     char = text.decode()[1:]
     if not text.startswith(b" ") or len(char) != 1:
         return text
-    return text[1:] if _UNSPACED.match(char) or unicodedata.category(char) in ("Pd", "Pe", "Pf", "Po") else text
+    return text[1:] if UNSPACED.match(char) or unicodedata.category(char) in ("Pd", "Pe", "Pf", "Po") else text
 
 
 def _is_letter(char: str) -> bool:
-    return char == "\ufffd" or (unicodedata.category(char)[0] in "LMN" and not _UNSPACED.match(char))
+    return char == "\ufffd" or (unicodedata.category(char)[0] in "LMN" and not UNSPACED.match(char))
 
 
 def _with_word_starts(spelt: dict[int, bytes], stream: np.ndarray, size: int) -> dict[int, bytes]:

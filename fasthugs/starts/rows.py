@@ -15,7 +15,7 @@ from transformers import PretrainedConfig
 from fasthugs.errors import FasthugsError
 from fasthugs.hub import usable_length
 from fasthugs.model.fitting import config_for
-from fasthugs.model.growing import _token_axes
+from fasthugs.model.growing import token_axes
 from fasthugs.model.stock import StockModel
 from fasthugs.text.vocabulary.vocab import Vocab
 
@@ -47,7 +47,7 @@ def with_rows(
     "A copy of `hf_model` for the ids of `vocab`, in evaluation mode. It shares no weight with the original."
     with torch.random.fork_rng(devices=[]):
         copied = type(hf_model)(config_with_ids(hf_model.config, vocab))
-    axes = {id(tensor): axis for tensor, axis in _token_axes(hf_model)}
+    axes = {id(tensor): axis for tensor, axis in token_axes(hf_model)}
     old, wanted = hf_model.state_dict(keep_vars=True), copied.state_dict()
     made: dict[int, Tensor] = {}
     for name, tensor in old.items():
