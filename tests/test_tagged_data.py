@@ -147,6 +147,11 @@ def test_bad_data_are_refused_with_their_place(tok, name, content, message):
         TaggerDataLoaders.from_files(saved(name, content), tok)
 
 
+def test_a_column_of_empty_words_is_refused():
+    with pytest.raises(FasthugsError, match="line 2: this word is empty, as most are.*text_col"):
+        read(saved("blank.tsv", "Ada\tB-PER\n\tO\n\tO\n"))
+
+
 def test_a_skipped_line_takes_its_sentence_along():
     with pytest.warns(FasthugsWarning, match="Skipped 1 broken record.*line 3"):
         assert read(saved("a.conll", columns().replace("said O", "said")), skip_broken=True) == SENTENCES[1:]

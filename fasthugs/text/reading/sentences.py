@@ -442,6 +442,10 @@ def read_sentences(source: object, options: ReadOptions, tagging: TagOptions) ->
     reading.finish()
     if not sentences:
         raise FasthugsError("The source has no tagged words; give one with at least one sentence.")
+    blanks = [(sentence, n) for sentence in sentences for n, word in enumerate(sentence.words) if not word]
+    if 2 * len(blanks) > sum(len(sentence.words) for sentence in sentences):  # one here and there may be a space
+        place = Sentence.place(*blanks[0])
+        raise FasthugsError(f"{place}: this word is empty, as most are; give the column of the words as text_col.")
     if (
         all(re.fullmatch(r"-?\d+(\.0)?", tag) for sentence in sentences for tag in sentence.tags)
         and not tagging.tag_names
