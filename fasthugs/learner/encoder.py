@@ -112,15 +112,6 @@ class EncoderLearner(ResumableLearner):
         "The current batch's ids."
         return self.xb[0]
 
-    @property
-    def batch_targets(self) -> int:
-        "How many targets the current batch has; a metric weighs it by that."
-        return self.live.batch.targets
-
-    @batch_targets.setter
-    def batch_targets(self, count: int) -> None:
-        self.live.batch.targets = count
-
     def batch_hits(self) -> Tensor:
         "How many of the current targets are predicted rightly."
         known = self.live.batch.hits

@@ -73,6 +73,15 @@ class ResumableLearner(Learner):
         "Where the learner runs: the last of its placements, since one that was given comes after its own."
         return max((cb for cb in self.cbs if isinstance(cb, Placement)), key=attrgetter("order"))
 
+    @property
+    def batch_targets(self) -> int:
+        "How many targets the current batch has; a metric weighs it by that."
+        return self.live.batch.targets
+
+    @batch_targets.setter
+    def batch_targets(self, count: int) -> None:
+        self.live.batch.targets = count
+
     def place_model(self) -> None:
         "Take the placement that suits the device of `dls`, and put the model there."
         kind = placement_for(self.device)

@@ -28,6 +28,14 @@ from ..train.objective import Objective
 if TYPE_CHECKING:
     from fasthugs.learner.encoder import EncoderLearner
 
+# %% ../../nbs/runs/identity.ipynb #a2112b08
+def name_of(value: object) -> object:
+    "A function, class or object by its name; a plain value as it is."
+    if value is None or isinstance(value, str | int | float):
+        return value
+    value = getattr(value, "func", value)
+    return getattr(value, "__name__", type(value).__name__)
+
 # %% ../../nbs/runs/identity.ipynb #0092f2b4
 def _described(value: object, depth: int) -> object:
     if isinstance(value, torch.Tensor):
@@ -71,14 +79,6 @@ def weights_sample(model: torch.nn.Module) -> str:
     return digest(torch.cat(ends).tolist() if ends else [])  # in one transfer, and on XLA one graph
 
 # %% ../../nbs/runs/identity.ipynb #4cdb222c
-def name_of(value: object) -> object:
-    "A function, class or object by its name; a plain value as it is."
-    if value is None or isinstance(value, str | int | float):
-        return value
-    value = getattr(value, "func", value)
-    return getattr(value, "__name__", type(value).__name__)
-
-
 def _documents(dl: ShuffledSortedDL) -> str:
     return digest(
         [
