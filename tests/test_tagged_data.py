@@ -152,6 +152,14 @@ def test_a_column_of_empty_words_is_refused():
         read(saved("blank.tsv", "Ada\tB-PER\n\tO\n\tO\n"))
 
 
+def test_training_batches_mix_lengths_and_validation_batches_do_not(tok):
+    sentences = [([str(n), *["the"] * (n % 40)], ["B-X", *["O"] * (n % 40)]) for n in range(400)]
+    dls = TaggerDataLoaders.from_source(sentences, tok, bs=10, valid_pct=0.5, max_seq_len=64, device="cpu")
+    train, valid = ([(y != -100).sum(1) for _, y in dl] for dl in (dls.train, dls.valid))
+    assert sorted(np.concatenate(train + valid).tolist()) == sorted(len(words) for words, _ in sentences)
+    assert min(words.max() - words.min() for words in train) > 10 > max(words.max() - words.min() for words in valid)
+
+
 def test_a_skipped_line_takes_its_sentence_along():
     with pytest.warns(FasthugsWarning, match="Skipped 1 broken record.*line 3"):
         assert read(saved("a.conll", columns().replace("said O", "said")), skip_broken=True) == SENTENCES[1:]

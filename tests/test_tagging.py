@@ -65,7 +65,7 @@ def test_each_family_has_the_stock_loss_and_gradients(tok, family):
 
 def test_the_metrics_are_seqevals_across_windows_and_batches(tok):
     learn = tiny_tagger(tok, max_seq_len=5, bs=7, valid_pct=0.5)
-    learn.fit(1, 3e-3)
+    learn.fit(1, 1.5e-3)  # so that it still makes mistakes
     by_sentence = learn.results().groupby("sentence")
     answers, guesses = (by_sentence[column].agg(list).tolist() for column in ("answer", "tag"))
     expected = [score(answers, guesses) for score in (accuracy_score, precision_score, recall_score, f1_score)]

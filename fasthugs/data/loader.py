@@ -121,6 +121,7 @@ class ShuffledSortedDL(SortedDL):
 
     cuts_short = False  # whether a long document loses its end, instead of becoming several rows
     windows: type | None = None  # what cuts documents into rows, in place of `Windows`
+    sorts_when_shuffled = True
     mask_rate: float | None = None  # in place of the transform's, which training and validation share
     finds_max_tokens = False  # whether a run chooses `max_tokens`; until one has, batches have `bs` rows
 
@@ -191,9 +192,8 @@ class ShuffledSortedDL(SortedDL):
                 if is_corpus and self.dataset.weights
                 else None
             )
-            self._plan = _Plan(
-                sizes, parts, rows, mixture, BatchOrder((mixture or rows).lengths, self.bs, self.max_tokens)
-            )
+            order = BatchOrder((mixture or rows).lengths, self.bs, self.max_tokens, self.sorts_when_shuffled)
+            self._plan = _Plan(sizes, parts, rows, mixture, order)
             self.n = len(self._plan.order.by_length)
         return self._plan
 

@@ -25,16 +25,17 @@ def _longest_first(lengths: np.ndarray) -> np.ndarray:
 class BatchOrder:
     "Which rows make up each batch of a pass, for batches of `bs` rows or at most `max_tokens` padded tokens."
 
-    def __init__(self, lengths: np.ndarray, bs: int, max_tokens: int | None = None) -> None:
+    def __init__(self, lengths: np.ndarray, bs: int, max_tokens: int | None = None, sorts: bool = True) -> None:
+        band = _BAND_BATCHES if sorts or max_tokens else len(lengths)  # in one band, any rows can meet
         self.by_length = _longest_first(lengths)
         counts = np.bincount(lengths)[::-1]
         self.run_ends = np.cumsum(counts[counts > 0])  # runs of equal length
         starts, sizes, at = [np.empty(0, int)], [np.empty(0, int)], 0
         for length, end in zip((len(counts) - 1 - np.flatnonzero(counts)).tolist(), self.run_ends.tolist()):
             size = max_tokens // length if max_tokens else bs
-            starts.append(np.arange(at, end, size * _BAND_BATCHES))  # the bands whose longest row is in this run
+            starts.append(np.arange(at, end, size * band))  # the bands whose longest row is in this run
             sizes.append(np.full(len(starts[-1]), size))
-            at += len(starts[-1]) * size * _BAND_BATCHES
+            at += len(starts[-1]) * size * band
         band_starts, self.batch_sizes = np.concatenate(starts), np.concatenate(sizes)
         if len(band_starts) > 1 and len(lengths) - band_starts[-1] <= self.batch_sizes[-1]:
             band_starts, self.batch_sizes = band_starts[:-1], self.batch_sizes[:-1]  # a lone batch could not mix
@@ -54,6 +55,7 @@ class Pass:
 
     def __init__(self, order: BatchOrder, seed: int | None, group: int) -> None:
         self.order, self.seed, self.rows, self.batches = order, seed, order.by_length, np.arange(len(order))
+        self.shuffled = -1, self.rows  # the last band that was asked for, which may be the only one
         if seed is not None:
             generator, self.rows = np.random.default_rng(seed), order.by_length.copy()
             for run in np.split(self.rows, order.run_ends[:-1]):
@@ -70,7 +72,9 @@ class Pass:
         band = order.first_batch.searchsorted(batch, "right") - 1
         rows = self.rows[order.bands[band] : order.bands[band + 1]]
         if self.seed is not None:
-            rows = rows[random_bits(self.seed, rows).argsort()]
+            if self.shuffled[0] != band:
+                self.shuffled = band, rows[random_bits(self.seed, rows).argsort()]
+            rows = self.shuffled[1]
         start = (batch - order.first_batch[band]) * order.batch_sizes[band]
         return rows[start : start + order.batch_sizes[band]].astype(np.int64)
 

@@ -40,6 +40,7 @@ class TaggedDL(ShuffledSortedDL):
     "Batches `(x, y)`: padded ids, and the id of each word's tag at its first piece."
 
     windows = WordWindows
+    sorts_when_shuffled = False  # batches of only short or only long sentences cost a tagger about 0.008 in F1
 
     def __init__(self, dataset: Corpus, tags: Tags, **kwargs: Any) -> None:
         self.tags = tags
