@@ -57,7 +57,7 @@ WORKING = {
     "GradientClip": (lambda: stock.GradientClip(0.1), lambda cb, learn: learn.state.finished),
     "BnFreeze": (stock.BnFreeze, lambda cb, learn: learn.state.finished),
     "ChannelsLast": (stock.ChannelsLast, lambda cb, learn: learn.state.finished),
-    "MixedPrecision": (lambda: stock.MixedPrecision("bf16"), lambda cb, learn: learn.state.finished),
+    "MixedPrecision": (stock.MixedPrecision, lambda cb, learn: learn.state.finished),
     "ShortEpochCallback": (lambda: stock.ShortEpochCallback(0.01, False), lambda cb, learn: learn.state.step == 4),
     "CollectDataCallback": (stock.CollectDataCallback, lambda cb, learn: len(cb.data) > learn.state.step),
     "HookCallback": (stock.HookCallback, lambda cb, learn: len(cb.hooks) == len(cb.modules)),
