@@ -7,6 +7,7 @@ So only the timing, which --timing-only does alone, needs an idle machine.
 """
 
 import argparse
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -70,15 +71,16 @@ def rows(preset: str, base: Trial) -> tuple[dict[str, Trial], dict[str, Trial]]:
     }
 
 
-def loss_of(track: Track, trial: Trial, steps: int, seed: int) -> dict:
-    return {"loss": track.judged(track.trained(trial, seed, steps)[0])}
+def loss_of(track: Track, name: str, trial: Trial, steps: int, seed: int) -> dict:
+    folder = re.sub(r"\W+", "-", f"{trial.preset} {name} {steps} {seed}")
+    return {"loss": track.judged(track.trained(trial, seed, steps)[0], folder)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus")
     parser.add_argument("test")
-    parser.add_argument("--out", required=True, help="keeps the tokenizer and each finished run")
+    parser.add_argument("--out", required=True, help="keeps the tokenizer, each finished run and its model")
     parser.add_argument("--preset", choices=PRESETS, default="tiny")
     parser.add_argument("--accumulate-tokens", type=int, help="the least in a step, in place of the preset's")
     parser.add_argument("--seconds", type=float, default=60, help="for the steps of each run")
@@ -94,8 +96,9 @@ def main() -> None:
         like, trial = name if name in timed else "the recipe", (alike | timed)[name]
         pace = track.kept(job | {"pace": like}, partial(track.pace, timed[like], 30 if args.preset == "tiny" else 4))
         steps = round(args.seconds / pace["step"])
+        run_with = partial(loss_of, track, name, trial, steps)
         losses = [
-            track.kept(job | {"row": name, "steps": steps, "seed": seed}, partial(loss_of, track, trial, steps, seed))
+            track.kept(job | {"row": name, "steps": steps, "seed": seed}, partial(run_with, seed))
             for seed in ([] if args.timing_only else args.seeds)
         ]
         figures = "".join(f"{run['loss']:>8.3f}" for run in losses)

@@ -81,8 +81,8 @@ def main() -> None:
     parser.add_argument("test")
     parser.add_argument("--out", required=True, help="keeps the tokenizer, each finished run and its model")
     parser.add_argument("--peer-seconds", type=float, default=900)
-    parser.add_argument("--peer-rates", nargs="*", type=float, default=[1e-3, 2e-3, 4e-3])
-    parser.add_argument("--seconds", nargs="*", type=float, default=[150, 225], help="of our runs")
+    parser.add_argument("--peer-rates", nargs="*", type=float, default=[2e-3, 4e-3, 8e-3])
+    parser.add_argument("--seconds", nargs="*", type=float, default=[225, 300], help="of our runs")
     parser.add_argument("--seeds", nargs="+", type=int, default=[42], help="of our runs")
     parser.add_argument("--max-tokens", type=int, help="of our batches")
     for side in ("--peer-steps", "--steps"):
