@@ -86,8 +86,10 @@ class Track:
             trial.change(learn)
         length = {"steps": steps} if steps else {"time_limit": seconds - (time.perf_counter() - began)}
         with TemporaryDirectory() as out, learn.no_bar():
-            steps = learn.pretrain(out, cbs=list(cbs), **length, **trial.run).step
-        return learn.hf_model, steps, round(time.perf_counter() - began, 1)
+            state = learn.pretrain(out, cbs=list(cbs), **length, **trial.run)
+        if not state.finished:  # a signal only pauses a run, whose loss would then be kept as the result
+            raise SystemExit(f"The run stopped after {state.step} steps ({state.stop_reason}), and is not kept.")
+        return learn.hf_model, state.step, round(time.perf_counter() - began, 1)
 
     def pace(self, trial: Trial, steps: int) -> dict:
         "Seconds for a step, the optimizer's share of those, and the seconds outside the steps. Run nothing beside it."

@@ -10,6 +10,7 @@ import time
 from functools import partial
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import torch
 from common import machine
 from contenders import Job, peer_rows, peer_trainer
@@ -66,10 +67,15 @@ def ours(track: Track, seconds: float, steps: int | None, max_tokens: int | None
 def plot(results: dict[str, list[dict]], path: str) -> None:
     axes = (figure := Figure(figsize=(7, 4), layout="constrained")).subplots()
     for label, runs in results.items():
-        axes.plot(*zip(*sorted((run["seconds"], run["loss"]) for run in runs)), marker="o", label=label)
-    best = min(run["loss"] for label, runs in results.items() if label.startswith("Trainer") for run in runs)
-    axes.axhline(best, color="grey", linestyle=":", linewidth=1)
-    axes.set(xlabel="seconds on one thread; each point is a whole run", ylabel="loss on the test text", xlim=0)
+        seconds, losses = np.array([(run["settings"]["seconds"], run["loss"]) for run in runs]).T
+        lengths = np.unique(seconds)
+        (line,) = axes.plot(lengths, [losses[seconds == length].mean() for length in lengths])
+        axes.scatter(seconds, losses, color=line.get_color(), label=label)
+    ticks = sorted({run["settings"]["seconds"] for runs in results.values() for run in runs})
+    axes.set(xscale="log", xlabel="seconds on one thread; each point is a whole run", ylabel="loss on the test text")
+    axes.set_xticks(ticks, [f"{tick:,g}" for tick in ticks])
+    axes.minorticks_off()
+    axes.grid(axis="y", linestyle=":")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     figure.savefig(path, dpi=110)
@@ -80,7 +86,7 @@ def main() -> None:
     parser.add_argument("corpus")
     parser.add_argument("test")
     parser.add_argument("--out", required=True, help="keeps the tokenizer, each finished run and its model")
-    parser.add_argument("--peer-seconds", type=float, default=900)
+    parser.add_argument("--peer-seconds", nargs="+", type=float, default=[900])
     parser.add_argument("--peer-rates", nargs="*", type=float, default=[2e-3, 4e-3, 8e-3])
     parser.add_argument("--seconds", nargs="*", type=float, default=[225, 300], help="of our runs")
     parser.add_argument("--seeds", nargs="+", type=int, default=[42], help="of our runs")
@@ -93,8 +99,9 @@ def main() -> None:
     print(machine())
     track = Track(args.corpus, args.test, args.out)
     runs = [
-        (f"Trainer at {lr:g}", partial(peer, seconds=args.peer_seconds, steps=args.peer_steps, lr=lr, seed=42))
+        (f"Trainer at {lr:g}", partial(peer, seconds=seconds, steps=args.peer_steps, lr=lr, seed=42))
         for lr in args.peer_rates
+        for seconds in args.peer_seconds
     ]
     runs += [
         ("fasthugs", partial(ours, seconds=seconds, steps=args.steps, max_tokens=args.max_tokens, seed=seed))
