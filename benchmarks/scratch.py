@@ -77,7 +77,7 @@ def plot(results: dict[str, list[dict]], path: str) -> None:
     axes.minorticks_off()
     axes.grid(axis="y", linestyle=":")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    axes.legend(loc="lower left")
     figure.savefig(path, dpi=110)
 
 
