@@ -44,6 +44,9 @@ MODELS = {
     "distilbert/distilroberta-base": ("roberta", "bpe", "<mask>"),
     "distilbert/distilbert-base-multilingual-cased": ("distilbert", "wordpiece", "[MASK]"),
     "google/bert_uncased_L-2_H-128_A-2": ("bert", "wordpiece", "[MASK]"),
+    # And these are left by a benchmark that takes hours.
+    "race/peer-3600-0.002-42": ("bert", "wordpiece", "[MASK]"),
+    "race/ours-3600-42": ("bert", "wordpiece", "[MASK]"),
 }
 # The README trains this run, and the other pages start with it.
 ADAPT = "pretrain abstracts.csv --model distilbert/distilroberta-base --steps 2 --out runs/med"
@@ -64,6 +67,7 @@ def files():
         "medical.csv": LABELLED[["text", "label"]],
         "terms.csv": terms,
         "pairs.jsonl": pairs.drop(columns="text"),
+        "blimp.jsonl": pairs.drop(columns="text"),
         "questions.jsonl": held_out.assign(question=held_out.text.str[20:60]),
         "wikipedia.jsonl": general,
         "wikimedia/wikipedia/pt.jsonl": general,  # with the card below, a dataset on the Hub
