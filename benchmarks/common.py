@@ -1,4 +1,4 @@
-"What the benchmarks share: fresh processes, memory readings, and a line on the machine."
+"What the benchmarks share: fresh processes, whole runs, memory readings, and a line on the machine."
 
 import multiprocessing
 import os
@@ -20,6 +20,12 @@ PROCESSES.set_forkserver_preload(["fasthugs.lm", "transformers.trainer", "transf
 def in_fresh_process(function, *args):
     with ProcessPoolExecutor(1, PROCESSES) as pool:
         return pool.submit(function, *args).result()
+
+
+def require_finished(state) -> None:
+    "A signal only pauses `pretrain`, and the figures of a paused run must not pass for those of a whole one."
+    if not state.finished:
+        raise SystemExit(f"The run stopped after {state.step} steps ({state.stop_reason}), and gives no result.")
 
 
 def own_memory() -> int:

@@ -14,7 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from common import machine
+from common import machine, require_finished
 from transformers import AutoConfig
 
 from fasthugs import lm
@@ -61,7 +61,7 @@ def main():
     def measure(name, learn, steps=0):
         clock = CpuClock()
         if steps:
-            learn.pretrain(folder / f"run-{len(rows)}", steps=steps, lr=args.lr, cbs=clock)
+            require_finished(learn.pretrain(folder / f"run-{len(rows)}", steps=steps, lr=args.lr, cbs=clock))
         with learn.no_bar():
             loss, accuracy, _ = learn.test(held_out, seed=0)
         rows.append(f"| {name} | {steps} | {clock.seconds:.0f} | {loss:.3f} | {accuracy:.1%} |")

@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pandas as pd
+from common import require_finished
 
 from fasthugs.lm import MLMDataLoaders, TrainingState, mlm_learner, read_documents
 
@@ -45,8 +46,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=42)
     args, rows = parser.parse_args(), {}
     for share in args.shares:
-        if not (state := adapt(args, share)).finished:
-            sys.exit(f"The run was {state.stop_reason}.")
+        require_finished(state := adapt(args, share))
         rows.setdefault("before", state.first_metrics | {"tokens": 0})
         rows[f"{share:.0%} general"] = state.metrics | {"tokens": state.tokens}
     print(pd.DataFrame.from_dict(rows, orient="index").filter(regex="loss|tokens").to_string(float_format="%.3f"))

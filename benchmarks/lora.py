@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pandas as pd
-from common import PeakMemory, in_fresh_process, machine
+from common import PeakMemory, in_fresh_process, machine, require_finished
 
 from fasthugs.lm import MLMDataLoaders, mlm_learner, read_documents
 
@@ -26,6 +26,7 @@ def adapt(args, rank, lr):
         state = mlm_learner(dls, lora=rank or None).pretrain(
             run, steps=args.steps, eval_every=args.steps, lr=lr, watch=watch, restore_best=False
         )
+        require_finished(state)
         rates = pd.read_json(Path(run, "metrics.jsonl"), lines=True)["tokens_per_second"].dropna()
         files = max(Path(run).glob("checkpoints/step-*")).rglob("*")
         costs = {"tokens/s": statistics.median(rates), "checkpoint MB": sum(f.stat().st_size for f in files) / 1e6}

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
-from common import machine
+from common import machine, require_finished
 
 import fasthugs
 from fasthugs.lm import PRESETS, Callback, MLMDataLoaders, mlm_learner, train_tokenizer
@@ -87,8 +87,7 @@ class Track:
         length = {"steps": steps} if steps else {"time_limit": seconds - (time.perf_counter() - began)}
         with TemporaryDirectory() as out, learn.no_bar():
             state = learn.pretrain(out, cbs=list(cbs), **length, **trial.run)
-        if not state.finished:  # a signal only pauses a run, whose loss would then be kept as the result
-            raise SystemExit(f"The run stopped after {state.step} steps ({state.stop_reason}), and is not kept.")
+        require_finished(state)
         return learn.hf_model, state.step, round(time.perf_counter() - began, 1)
 
     def pace(self, trial: Trial, steps: int) -> dict:

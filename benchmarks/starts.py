@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 import torch.nn.functional as F
-from common import machine
+from common import machine, require_finished
 from transformers import AutoTokenizer
 
 from fasthugs.lm import (
@@ -70,6 +70,7 @@ def trained(args, tok, model, steps, **settings):
     if steps:
         with TemporaryDirectory() as run, redirect_stdout(StringIO()):
             learn.pretrain(run, steps=steps, eval_every=steps, restore_best=False, precision=args.precision, **settings)
+        require_finished(learn.state)
     return learn
 
 
