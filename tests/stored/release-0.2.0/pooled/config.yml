@@ -1,0 +1,44 @@
+# Repeat this run with: fasthugs pretrain --config config.yml --out NEW_FOLDER
+format: 1
+data:
+- parts
+model: teacher
+scratch: false
+fast: true
+trust_remote_code: false
+tokenizer: teacher
+unit: line
+skip_broken: false
+valid_pct: 0.2
+dedupe: false
+allow_overlap: false
+max_seq_len: 16
+bs: 8
+seed: 42
+num_workers: 0
+mlm_probability: 0.15
+mask_token_prob: 0.8
+random_token_prob: 0.1
+strategy: token
+join: false
+within_word: false
+steps: 12
+optimizer: adamw
+lr: 0.01
+schedule: linear
+warmup: 0.06
+accumulate: 1
+clip: 1.0
+label_smoothing: 0.0
+eval_every: 4
+restore_best: true
+save_minutes: 10.0
+keep: 1
+precision: fp32
+device: cpu
+gradient_checkpointing: false
+compile: false
+train_metrics: true
+tensorboard: false
+watch:
+- parts/test.txt

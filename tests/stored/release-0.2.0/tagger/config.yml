@@ -1,0 +1,36 @@
+# Repeat this run with: fasthugs tag --config config.yml --out NEW_FOLDER
+format: 1
+data:
+- tagged.conll
+model: bert
+scratch: false
+fast: true
+trust_remote_code: false
+tokenizer: bert
+unit: line
+skip_broken: false
+valid_pct: 0.2
+dedupe: false
+allow_overlap: false
+max_seq_len: 16
+bs: 8
+seed: 42
+num_workers: 0
+steps: 12
+optimizer: adamw
+lr: 0.01
+schedule: linear
+warmup: 0.06
+accumulate: 1
+clip: 1.0
+label_smoothing: 0.0
+eval_every: 4
+restore_best: true
+save_minutes: 10.0
+keep: 1
+precision: fp32
+device: cpu
+gradient_checkpointing: false
+compile: false
+train_metrics: true
+tensorboard: false
