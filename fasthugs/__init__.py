@@ -1,5 +1,1 @@
-__version__ = "0.2.0"
-
-from fasthugs.released import finder as _finder
-
-_finder.install()
+__version__ = "0.3.0"

@@ -64,6 +64,10 @@ def merged(model: Model) -> Model:
     return stock
 
 # %% ../nbs/adapters.ipynb #37987767
+def _is_token_bias(model: nn.Module, name: str, weight: nn.Parameter) -> bool:
+    return name.endswith("bias") and weight.shape == (model.config.get_text_config().vocab_size,)  # type: ignore[union-attr, operator]
+
+
 def save_adapter(model: nn.Module, path: PathLike, base_name: str = "") -> Path:
     "Save the active adapter of `model` in the folder `path`. `base_name` is the checkpoint it was trained on."
     if not has_adapters(model):
@@ -75,6 +79,10 @@ def save_adapter(model: nn.Module, path: PathLike, base_name: str = "") -> Path:
     name = next(module for module in model.modules() if isinstance(module, BaseTunerLayer)).active_adapters[0]
     config = replace(vars(model)["peft_config"][name], base_model_name_or_path=base_name or None, inference_mode=True)
     weights = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+    if getattr(config, "trainable_token_indices", None):  # the base has no bias for them; peft loads what it finds
+        weights |= {
+            name: p for name, p in model.named_parameters(remove_duplicate=False) if _is_token_bias(model, name, p)
+        }
     with updated_folder(path, "adapter") as partial:
         config.save_pretrained(partial)
         named = {f"base_model.model.{key}": weight.detach().cpu().clone() for key, weight in weights.items()}

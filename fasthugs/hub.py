@@ -102,6 +102,12 @@ def _is_run(folder: Path) -> bool:
     return any(marker(folder, kind).is_file() for kind in ("run", "runs")) and not (folder / "config.json").exists()
 
 
+def run_of(name: PathLike) -> Path | None:
+    "The run that `name` is, or whose model or checkpoint it is."
+    path = Path(os.path.realpath(os.path.expanduser(name)))
+    return next(filter(_is_run, (path, *path.parents[:2])), None) if name and path.exists() else None
+
+
 def checkpoint_steps(run: Path) -> list[int]:
     "The steps at which `run` has a checkpoint, in order."
     matches = (re.fullmatch(r"step-(\d+)", path.name) for path in run.glob("checkpoints/step-*"))
@@ -135,7 +141,7 @@ def _check_exists(path: Path) -> None:
     if path.parent.name == "checkpoints" and _is_run(run := path.parent.parent):
         left = ", ".join(f"step-{step:08d}" for step in checkpoint_steps(run)) or "none"
         raise MissingFileError(
-            f"There is no checkpoint {path}; {run} now has {left}. A run removes older ones; copy one to keep it."
+            f"There is no checkpoint {path}; {run} now has {left}. A run that began from it has a copy in its start/."
         )
 
 
@@ -178,14 +184,19 @@ class Hub:
     token: str | bool | None = field(default=None, repr=False)
     trust_remote_code: bool = False
 
+    def whole(self, name: str) -> str:
+        "`name`, unless it is a checkpoint that transformers could not load; then a folder that completes it."
+        if not _is_checkpoint(path := Path(name)) or (path / "config.json").exists():
+            return name
+        from fasthugs.tasks.rebuilding import as_stock_folder
+
+        return str(as_stock_folder(path, self))
+
     def load(self, auto_class: Any, name: PathLike, what: str, **kwargs: Any) -> Any:
         "`auto_class.from_pretrained(name)`, where `what` names the thing in an error."
         asked, name = os.path.expanduser(name), checkpoint_at(name)
         _check_exists(path := Path(name))
-        if (is_checkpoint := _is_checkpoint(path)) and not (path / "config.json").exists():
-            from fasthugs.tasks.rebuilding import as_stock_folder
-
-            name = str(as_stock_folder(path, self))
+        is_checkpoint, name = _is_checkpoint(path), self.whole(name)
         name = next(iter(members_of(name)), name)  # which share a tokenizer and an architecture
         given = {key: value for key, value in vars(self).items() if value is not None}
         try:

@@ -27,7 +27,6 @@ from fastai.callback.training import GradientClip
 from fastai.data.block import DataBlock
 from fastai.data.core import Datasets
 from fastai.data.transforms import ColReader, RandomSplitter
-from fastai.learner import load_learner
 from fastai.text.core import fix_html
 
 from .data.factories import MLMBlock, MLMDataLoaders
@@ -55,7 +54,7 @@ from .tasks.doctor import doctor
 from .tasks.evaluate import compare_models, evaluate
 from .tasks.probe import probe
 from .tasks.runs import compare_runs
-from .tasks.saved import load_pretrained
+from .tasks.saved import load_learner, load_pretrained
 from .tasks.scores import pseudo_log_likelihood, pseudo_perplexity
 from .tasks.seeds import compare_classifiers, compare_taggers, train_ensemble
 from .tasks.shrink import shrink

@@ -16,7 +16,7 @@ from .errors import FasthugsError, suggestion
 
 # %% ../nbs/options.ipynb #15fdc572
 T = TypeVar("T")
-CONFIG_FORMAT = 1  # of the config files that runs save
+CONFIG_FORMAT = 2  # of the config files that runs save
 
 
 def option(default: Any, help: str, flag: Any = None) -> Any:

@@ -10,7 +10,7 @@ import signal
 
 # %% ../nbs/signals.ipynb #1eb66b82
 _UNLESS_HANDLED = {"SIGHUP": "hung up", "SIGUSR1": "terminated", "SIGUSR2": "terminated", "SIGXCPU": "terminated"}
-EXIT_CODES = {"hung up": 129, "interrupted": 130, "unheard": 141, "terminated": 143}
+EXIT_CODES = {"paused": 75, "hung up": 129, "interrupted": 130, "unheard": 141, "terminated": 143}
 
 
 def stopping_signals() -> dict[int, str]:

@@ -1,4 +1,5 @@
 import json
+import zlib
 from pathlib import Path
 
 import pandas as pd
@@ -18,7 +19,7 @@ from fasthugs.model.growing import vocabulary_weights
 from fasthugs.text.sample import python_reference
 from fasthugs.train.optimizer import AdamW
 
-TEXTS = python_reference()[:120]
+TEXTS, UNSEEN = python_reference()[:120], python_reference()[120:160]
 _SIZES = {
     "hidden_size": 16,
     "num_hidden_layers": 2,
@@ -78,6 +79,17 @@ def original_rows(dl):
 
 def logged(run):
     return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
+
+
+def as_of_first_release(checkpoint, *unknown):
+    "Take out of a checkpoint's identity what release 0.1.0 did not record, and the `unknown` entries."
+    state, manifest = (Path(checkpoint, name) for name in ("state.json", "manifest.json"))
+    saved, checksums = json.loads(state.read_text()), json.loads(manifest.read_text())
+    for name in ("split", "objective", "starting weights", "recipe", *unknown):
+        del saved["identity"][name]
+    state.write_text(json.dumps(saved))
+    checksums["crc32"]["state.json"] = zlib.crc32(state.read_bytes())
+    manifest.write_text(json.dumps(checksums))
 
 
 class Watch(Callback):

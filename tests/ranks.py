@@ -8,7 +8,7 @@ import warnings
 
 import torch
 from fastai.metrics import accuracy
-from helpers import TAGGED, TEXTS, At, Watch, tiny_classifier, tiny_learner, tiny_tagger, weights
+from helpers import TAGGED, TEXTS, UNSEEN, At, Watch, tiny_classifier, tiny_learner, tiny_tagger, weights
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from fasthugs.lm import Callback, CSVLogger, EarlyStoppingCallback, FasthugsError, SaveModelCallback
@@ -38,12 +38,17 @@ def tagger(tok, ranks):
     assert len(learn.dls.train) % 2 and len(learn.dls.valid) > 1
     learn.fit_run(f"tagger-{ranks}", epochs=2, accumulate=2 // ranks)
     assert 0 < learn.state.metrics["valid_f1"] < 1
-    return learn.state.metrics, list(learn.validate()), list(learn.test(TAGGED[:1])), learn.get_preds()
+    return (
+        learn.state.metrics,
+        list(learn.validate()),
+        list(learn.test(TAGGED[:1], allow_overlap=True)),
+        learn.get_preds(),
+    )
 
 
 def watching(tok, ranks):
     "One watched text has a single batch, which leaves a rank idle. fastai's callbacks decide the end."
-    learn, watch = tiny_learner(tok, dropout=0.0), {"many": TEXTS[:40], "one": [TEXTS[0][:40]]}
+    learn, watch = tiny_learner(tok, dropout=0.0), {"many": UNSEEN, "one": [TEXTS[0][:40]]}
     cbs = [EarlyStoppingCallback(min_delta=9), SaveModelCallback(fname=f"best-{ranks}"), CSVLogger(f"log-{ranks}.csv")]
     state = learn.pretrain(f"watching-{ranks}", steps=9, eval_every=2, accumulate=2 // ranks, watch=watch, cbs=cbs)
     return state.step, state.first_metrics, state.metrics, learn.top_losses(3, min_targets=1)["loss"].tolist()
@@ -104,7 +109,7 @@ def main(tok):
     stop("resumed", steps=9, cbs=At(3, lambda _: signal.raise_signal(signal.SIGINT)))
     stop("resumed", steps=9)
     stop("calm", steps=9)
-    stop("watched", steps=9, report_to="tensorboard", watch={"other": TEXTS[:9]})
+    stop("watched", steps=9, report_to="tensorboard", watch={"other": UNSEEN[:9]})
     stop("time", time_limit=1.5)
     stop(
         "patience",

@@ -2,16 +2,12 @@
 
 import ast
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 from fastai.callback.tracker import TrackerCallback
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.learner import Learner, Recorder
 from fastai.optimizer import OptimWrapper
-
-from fasthugs.released.table import MOVED_MODULES
 
 ROOT = Path(__file__).parents[1]
 SOURCES = {
@@ -22,8 +18,8 @@ SOURCES = {
 
 
 def matching(pattern, *packages):
-    "The modules of `packages`, or of all but `released`, in whose code `pattern` occurs."
-    chosen = (name for name in SOURCES if name.startswith(packages or "") and not name.startswith("released"))
+    "The modules of `packages`, or of all, in whose code `pattern` occurs."
+    chosen = (name for name in SOURCES if name.startswith(packages or ""))
     return [name for name in chosen if re.search(pattern, ast.unparse(ast.parse(SOURCES[name])))]
 
 
@@ -52,10 +48,6 @@ def test_callbacks_take_their_order_from_the_table_and_look_nobody_up():
     assert matching(r"\.find_cb\(") == []
 
 
-def test_the_library_uses_no_old_path():
-    assert matching(r"from \.+(" + "|".join(map(re.escape, MOVED_MODULES)) + ") import") == []
-
-
 def test_the_page_lists_what_we_use_of_fastais_insides():
     classes = (Learner, Recorder, TrackerCallback, OptimWrapper, TfmdDL, DataLoaders)
     private = {name for cls in classes for name in dir(cls) if re.match("_[a-z]", name)} | {
@@ -67,16 +59,3 @@ def test_the_page_lists_what_we_use_of_fastais_insides():
     used = private & set(re.findall(r"\w+", ours))
     section = (ROOT / "docs/architecture.md").read_text().partition("fastai's insides")[2].partition("\n## ")[0]
     assert set(re.findall(r"`(_\w+|fake_l)`", section)) == used and len(used) <= 13
-
-
-def test_an_old_path_is_the_new_module_even_for_patches():
-    script = """
-import sys
-import fasthugs.train.settings as old
-from fasthugs.runs import settings as new
-from fasthugs.train.settings import *
-old.CONTINUED = "patched"
-assert new.CONTINUED == "patched" and RunSettings is new.RunSettings and default_lr(True, 1) == 5e-5
-assert RunSettings().over(lr=1).lr == 1 and "torch" not in sys.modules
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)

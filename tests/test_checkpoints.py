@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import LABELLED, TEXTS, At, same_weights, tiny_config, tiny_dls, tiny_learner, weights
+from helpers import LABELLED, TEXTS, At, as_of_first_release, same_weights, tiny_config, tiny_dls, tiny_learner, weights
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from test_families import check_against_stock
 from transformers import (
@@ -132,14 +132,18 @@ def test_only_loaded_weights_are_pretrained(checkpoint):
 
 def test_a_run_that_took_a_new_model_for_pretrained_goes_on_so(checkpoint):
     def new_learner():
-        return mlm_learner(tiny_dls(checkpoint, FEW), AutoModelForMaskedLM.from_config(config))
+        return mlm_learner(everything(), AutoModelForMaskedLM.from_config(config))
 
     def stop_at(step):
         return At(step, lambda learn: signal.raise_signal(signal.SIGINT))
 
-    config, calm = AutoConfig.from_pretrained(checkpoint), mlm_learner(tiny_dls(checkpoint, FEW))
+    def everything():
+        return tiny_dls(checkpoint, FEW, valid_pct=0)  # under either rule of the split
+
+    config, calm = AutoConfig.from_pretrained(checkpoint), mlm_learner(everything())
     calm.pretrain("calm", steps=6)
-    mlm_learner(tiny_dls(checkpoint, FEW)).pretrain("run", steps=6, cbs=stop_at(2))
+    mlm_learner(everything()).pretrain("run", steps=6, cbs=stop_at(2))
+    as_of_first_release("run/checkpoints/step-00000002")
     assert not new_learner().pretrain("run", steps=6, cbs=stop_at(4)).finished
     assert (learn := new_learner()).pretrain("run", steps=6).finished and same_weights(weights(learn), weights(calm))
 

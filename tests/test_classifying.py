@@ -31,7 +31,9 @@ def test_it_learns_and_the_stock_pipeline_agrees(tok, labelling):
 
     loaded = load_pretrained("run/model", **LABELLINGS[labelling])
     pd.testing.assert_frame_equal(loaded.predict(frame), ours, rtol=1e-4)
-    assert list(loaded.test(LABELLED)) == pytest.approx(list(learn.test(LABELLED)), rel=1e-4)
+    assert list(loaded.test(LABELLED, allow_overlap=True)) == pytest.approx(
+        list(learn.test(LABELLED, allow_overlap=True)), rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -138,7 +140,8 @@ def test_the_commands(classify, checkpoint, capsys):
 
 def test_models_are_compared_over_seeds(classify, checkpoint):
     other = str(load_pretrained(checkpoint).save_pretrained("other"))
-    flags = ["--model", checkpoint, "--model", other, "--seeds", "2", "--out", "runs", "--test", "data.csv"]
+    flags = ["--model", checkpoint, "--model", other, "--seeds", "2", "--out", "runs", "--test", "test.csv"]
+    LABELLED.assign(text="new " + LABELLED["text"]).to_csv("test.csv", index=False)
     table = classify(*flags).split("seed(s):")[1]
     results = pd.read_csv("runs/results.csv")
     assert results["seed"].tolist() == [42, 43, 42, 43] and results["loss"].nunique() == 2

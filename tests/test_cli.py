@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from fasthugs.cli.main import main
 from fasthugs.cli.parser import COMMANDS, parse
+from fasthugs.errors import FasthugsError
 
 
 @pytest.fixture
@@ -202,8 +203,10 @@ def test_a_hint_leads_somewhere(argv, words, capsys):
     assert main(argv.split()) == 1 and words in capsys.readouterr().err
 
 
-def test_abbreviations_outlast_new_flags_and_auto_keeps_bs():
-    settings = parse("pretrain", ["--wa", "0.2", "--valid-s=3", "--", "--wa"])
+def test_flags_are_spelt_out_and_auto_keeps_bs():
+    with pytest.raises(FasthugsError, match="no flag --warm .did you mean '--warmup'"):
+        parse("pretrain", ["--warm", "0.2"])
+    settings = parse("pretrain", ["--warmup", "0.2", "--valid-seed=3", "--", "--wa"])
     assert (settings["warmup"], settings["valid_seed"], settings["data"]) == (0.2, 3, ["--wa"])
     Path("a.yml").write_text("bs: 8\nlr: find")
     settings = parse("pretrain", ["--config", "a.yml", "--max-tokens", "auto"])

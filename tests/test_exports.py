@@ -41,6 +41,7 @@ from fasthugs.lm import (
 )
 from fasthugs.model.ensemble import Ensemble
 from fasthugs.model.export import save_pretrained
+from fasthugs.model.replacing import mark_as_model
 from fasthugs.text.vocabulary.new_tokenizer import save_tokenizer
 
 TRANSFORMERS_4 = Path(__file__).parents[1] / ".venv-transformers4"
@@ -150,7 +151,7 @@ def check_outcome(got, model, inputs):
     tok, model.pairs = model.vocab.tok, len(inputs) == 2
     x = tok(*inputs, padding=True, return_tensors="pt")["input_ids"]
     assert torch.equal(got["input_ids"], x) and got["special"] == sorted(tok.all_special_ids)
-    real = slice(None) if model.labels else x != tok.pad_token_id
+    real = slice(None) if hasattr(model, "labels") else x != tok.pad_token_id
     torch.testing.assert_close(got["logits"][real], model(x)[real], atol=2e-4, rtol=1e-4)
 
 
@@ -225,6 +226,8 @@ def test_nothing_of_an_earlier_export_stays(tok, embedder, earlier):
     out = first.save_pretrained("out")
     if earlier == "shards":
         first.hf_model.save_pretrained(out, max_shard_size="20KB")
+        (out / "model.safetensors").unlink(missing_ok=True)
+        mark_as_model(out, {"format": 1}, Path("nowhere"))  # as if we had written them
     if earlier == "unlisted":
         (out / "fasthugs-model.json").write_text('{"format": 1}')
     (out / "onnx").mkdir()

@@ -6,6 +6,7 @@ import torch
 from helpers import TEXTS, At, same_weights, tiny_config, tiny_dls, tiny_learner, weights
 from test_families import check_against_stock, with_lively_weights
 from torch.nn.utils import prune
+from transformers import AutoModelForMaskedLM
 
 from fasthugs.learner.checking import _distances, _outcome, disagreement
 from fasthugs.lm import Batch, Callback, mlm_learner
@@ -236,10 +237,14 @@ def test_torchs_own_flash_operator_takes_our_call_and_nothing_reads_the_device(t
     assert all(p.grad.shape == p.shape for name, p in model.named_parameters() if "layer" in name)
 
 
-def test_a_model_with_kernels_from_the_hub_takes_the_stock_path(tok):
-    learn = tiny_learner(tok)
-    learn.hf_model._use_kernels = True  # as `from_pretrained(use_kernels=True)` leaves it
-    assert learn.hf_model.use_kernels and learn.model.encoder is None
+@pytest.mark.parametrize("family", ["bert", "roberta", "modernbert"])
+def test_only_a_kernel_that_replaces_a_module_takes_the_stock_path(tok, family):
+    loaded = AutoModelForMaskedLM.from_pretrained(tiny_learner(tok, family).save_pretrained("model"))
+    learn = mlm_learner(tiny_dls(tok), loaded)
+    assert loaded.use_kernels and learn.model.encoder  # transformers sets that by default
+    norm = next(module for module in loaded.modules() if isinstance(module, torch.nn.LayerNorm))
+    norm.forward = lambda x: x  # which is how the kernels library puts one in
+    assert learn.model.encoder is None
 
 
 @pytest.mark.parametrize("has_bf16", [False, True])

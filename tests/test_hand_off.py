@@ -93,7 +93,7 @@ def test_sentence_transformers_gives_the_mean_of_our_states(learn):
 
 
 @pytest.mark.parametrize("transplanted", [False, True])
-def test_an_adapted_embedder_keeps_its_modules_and_its_length(runs, tokenizers, transplanted):
+def test_an_embedder_stays_one_only_while_its_encoder_is_unchanged(runs, tokenizers, transplanted):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
 
@@ -105,7 +105,17 @@ def test_an_adapted_embedder_keeps_its_modules_and_its_length(runs, tokenizers, 
             transplant("embedder", CORPUS, "start", tokenizers["unigram"])
         else:
             load_pretrained("embedder").save_pretrained("start")
-    learn, texts = adapted("start", "runs/med"), BATCHES[-1]
+    if transplanted:
+        assert not Path("start/modules.json").exists()
+        return
+    with pytest.raises(FasthugsError, match="embedding model.*plain_encoder"):
+        adapted("start", "refused")
+    mlm_learner(tiny_dls("start", CORPUS), plain_encoder=True).pretrain("plain", steps=1)
+    assert (
+        not list(Path("plain").rglob("modules.json")) and "plain_encoder: true" in Path("plain/config.yml").read_text()
+    )
+    learn, texts = load_pretrained("start", "cpu"), BATCHES[-1]
+    learn.save_pretrained("runs/med/model")
 
     embedder = follow("sentence-transformers")["embedder"]
     first = torch.stack([own_states(learn, text, limit=20)[0] for text in texts])

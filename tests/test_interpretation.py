@@ -106,7 +106,7 @@ def test_a_labelled_loaders_vocab_is_still_the_tokenizers(tok):
 
 def test_predictions_can_be_fetched_during_a_run(tok):
     learn, fetch = tiny_classifier(tok), FetchPredsCallback(with_input=True, with_decoded=True)
-    state = learn.fit_run("run", steps=2, restore_best=False, watch={"few": LABELLED[:3]}, cbs=fetch)
+    state = learn.fit_run("run", steps=2, restore_best=False, watch={"few": LABELLED[:3].assign(text="new")}, cbs=fetch)
     _, _, answers, guesses = fetch.preds
     assert (answers == guesses).float().mean().item() == pytest.approx(state.metrics["valid_accuracy"])
 
@@ -133,7 +133,7 @@ def test_a_documents_loss_is_the_mean_over_all_its_rows(tok):
     table = learn.top_losses(None, dl=learn.test_dl(texts), min_targets=1)
     assert table["loss"].is_monotonic_decreasing and table["tokens"].max() > 2 * learn.dls.valid.max_seq_len
     for row in table.itertuples():
-        assert row.loss == pytest.approx(learn.test([texts[row.document]])[0], rel=1e-5)
+        assert row.loss == pytest.approx(learn.test([texts[row.document]], allow_overlap=True)[0], rel=1e-5)
         assert row.tokens == len(tok.tokenize(texts[row.document]))
         assert row.text == tok.decode(tok(texts[row.document], add_special_tokens=False)["input_ids"][:200])
 

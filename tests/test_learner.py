@@ -8,7 +8,7 @@ import torch
 from fastai.callback.training import GradientAccumulation
 from fastai.metrics import accuracy
 from fastai.optimizer import Adam
-from helpers import TEXTS, At, Watch, same_weights, tiny_config, tiny_dls, tiny_learner, weights
+from helpers import TEXTS, UNSEEN, At, Watch, same_weights, tiny_config, tiny_dls, tiny_learner, weights
 from transformers import AutoModel, AutoModelForMaskedLM, BertTokenizer, GPT2Config
 
 from fasthugs.lm import (
@@ -96,7 +96,7 @@ def test_save_load_and_export(tok):
     learn = tiny_learner(tok, cache_dir="cache", rules=lambda text: text.strip(), token="hf_secret")
     learn.to_bf16().fit(1, 1e-2)
     learn.to_fp32().save("one")
-    saved, figures = weights(learn), learn.test(TEXTS[:9])
+    saved, figures = weights(learn), learn.test(UNSEEN[:9])
     learn.fit(1, 1e-2)
     learn.load("one").export()
     assert same_weights(weights(learn), saved) and learn.opt.opt.state
@@ -104,7 +104,7 @@ def test_save_load_and_export(tok):
     shutil.rmtree("cache")
     with pytest.warns(UserWarning, match="pickle"):
         loaded = load_learner("export.pkl")
-    assert loaded.fill_mask("a [MASK]").equals(learn.fill_mask("a [MASK]")) and loaded.test(TEXTS[:9]) == figures
+    assert loaded.fill_mask("a [MASK]").equals(learn.fill_mask("a [MASK]")) and loaded.test(UNSEEN[:9]) == figures
 
 
 @pytest.mark.parametrize("method, dtype", [("to_bf16", torch.bfloat16), ("to_fp16", torch.float16)])
@@ -125,7 +125,7 @@ def test_stock_callbacks(tok):
     assert learn.validate()[2] == pytest.approx(best.best) and best.best == min(row[3] for row in learn.recorder.values)
     assert list(learn.csv_logger.read_log().columns[2:5]) == ["valid_loss", "accuracy", "perplexity"]
     assert len(learn.csv_logger.read_log()) == 3
-    with pytest.warns(FasthugsWarning, match="TokenAccumulation"):
+    with pytest.raises(FasthugsError, match="TokenAccumulation"):
         tiny_learner(tok).fit(1, cbs=GradientAccumulation(8))
 
 
@@ -137,12 +137,12 @@ def test_summary_counts_tied_weights_once(tok):
 def test_a_data_block_trains_and_tests(checkpoint):
     learn = mlm_learner(DataBlock(MLMBlock(checkpoint)).dataloaders(TEXTS, bs=16))
     learn.pretrain("run", steps=3)
-    assert learn.validate(dl=learn.dls.test_dl(TEXTS[:9])) == learn.test(TEXTS[:9])
+    assert learn.validate(dl=learn.dls.test_dl(UNSEEN[:9])) == learn.test(UNSEEN[:9])
     learn.export()
 
 
 def test_tiny_corpora_train(tok):
-    with pytest.warns(FasthugsWarning, match="single document"):
+    with pytest.warns(FasthugsWarning, match="too few different documents"):
         lone = tiny_learner(tok, texts=TEXTS[:1])
     for name, learn in {"one": lone, "three": tiny_learner(tok, texts=TEXTS[:3])}.items():
         before = weights(learn)

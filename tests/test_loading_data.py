@@ -147,9 +147,9 @@ def documents(dataset):
 
 def test_copies_and_windows_stay_on_one_side(tok):
     dls = tiny_dls(tok, TEXTS * 3, valid_pct=0.2, max_seq_len=8)
-    assert len(dls.valid_ds) == 72 and not documents(dls.train_ds) & documents(dls.valid_ds)
+    assert len(dls.valid_ds) == 54 and not documents(dls.train_ds) & documents(dls.valid_ds)
     deduped = tiny_dls(tok, TEXTS * 3, valid_pct=0.2, dedupe=True)
-    assert (len(deduped.train_ds), len(deduped.valid_ds)) == (96, 24)
+    assert (len(deduped.train_ds), len(deduped.valid_ds)) == (102, 18)
     overlapping = tiny_dls(tok, TEXTS * 3, valid_pct=0.2, allow_overlap=True)
     assert documents(overlapping.train_ds) & documents(overlapping.valid_ds)
     with pytest.warns(FasthugsWarning, match="Left 10 document"):

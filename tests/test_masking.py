@@ -5,9 +5,9 @@ from helpers import TEXTS
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fasthugs.data.randomness import random_bits
 from fasthugs.data.transforms import KeyedIds
 from fasthugs.lm import FasthugsError, MLMTokensLabels
+from fasthugs.text.randomness import random_bits
 
 
 def prefer_even_ids(draw):

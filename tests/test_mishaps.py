@@ -325,10 +325,11 @@ def test_thousands_of_labels_are_written_as_the_likeliest_few(checkpoint):
     pd.DataFrame({"text": [f"the name {n}" for n in range(1100)], "label": [f"c{n}" for n in range(1100)]}).to_csv(
         "a.csv"
     )
-    assert main(f"classify a.csv --model {checkpoint} --label-kind class --steps 1 --out run".split()) == 0
+    Path("b.csv").write_text("text,label\nthe value,c1\nthe list,c2\n")
+    assert main(f"classify a.csv --model {checkpoint} --label-kind class --steps 1 --test b.csv --out run".split()) == 0
     assert main("predict run/model run/predictions.csv --top-k 0 --out all.csv".split()) == 0
     few, every = pd.read_csv("run/predictions.csv"), pd.read_csv("all.csv").filter(like="p_c")
-    assert few.shape[1] == 3 + 2 * 5 and every.shape[1] == 1100 and few["label"].equals(few["label_1"])
+    assert few.shape[1] == 4 + 2 * 5 and every.shape[1] == 1100 and few["label"].equals(few["label_1"])
     assert few["probability_1"].tolist() == pytest.approx(every.max(axis=1).tolist(), rel=1e-4)
 
 

@@ -210,7 +210,7 @@ def test_a_bad_file_is_refused_before_a_model_is_looked_for(kind, content, messa
     [
         ("pairs", {"sentence_good": "a b", "sentence_bad": "a b"}, "1 pair.* equal sentences were left out", 0),
         ("pairs", {"sentence_good": "a  b", "sentence_bad": "a b"}, "1 pair.* same to the tokenizer", 1),
-        ("pairs", {"sentence_good": "a ☃", "sentence_bad": "a b"}, "1 sentence.* unknown", 1),
+        ("pairs", {"sentence_good": "a ☃", "sentence_bad": "a b"}, "1 pair.* unknown", 1),
         ("pairs", {"sentence_good": "a " * 99, "sentence_bad": "a b"}, "1 sentence.* more than 66 tokens", 1),
         ("pairs", {"sentence_good": "a b", "sentence_bad": " "}, "Passed over 1 record", 0),
         ("retrieval", {"question": "a", "abstract": "a " * 99}, "1 text.* more than 66 tokens", 1),

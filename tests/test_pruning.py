@@ -17,7 +17,7 @@ def zero_shares(state):
     [
         {"steps": 1},
         {"epochs": 1, "accumulate": 2},
-        {"time_limit": 1},
+        {"time_limit": 4},
         {"steps": 12, "optimizer": "muon", "eval_every": 1, "patience": 1, "lr": 1e-6},
     ],
 )

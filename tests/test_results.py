@@ -92,7 +92,7 @@ def test_a_classifier_reads_as_it_was_trained_to(tok, labelling):
     learn.fit_run("run", steps=1)
     for loaded in map(load_pretrained, ["run", "run/checkpoints/step-00000001"]):
         pd.testing.assert_frame_equal(loaded.predict(LABELLED), learn.predict(LABELLED))
-        assert list(loaded.test(LABELLED)) == pytest.approx(list(learn.test(LABELLED)))
+        assert list(loaded.test(LABELLED, True)) == pytest.approx(list(learn.test(LABELLED, True)))
 
 
 def test_remembered_columns_give_way(tok, checkpoint):
@@ -100,6 +100,7 @@ def test_remembered_columns_give_way(tok, checkpoint):
     frame.to_csv("all.csv", index=False), frame[["text"]].to_csv("lacking.csv", index=False)
     dls = MLMDataLoaders.from_df(frame, checkpoint, text_col="remark", device="cpu")
     mlm_learner(dls).pretrain("run", steps=1)
+    Path("run/seen.safetensors").unlink()  # so that the same texts can be scored
     load_pretrained("run").save_pretrained("again")
     remarks, texts = (evaluate("run", list(frame[name]))["loss"] for name in ("remark", "text"))
     assert evaluate("again", "all.csv")["loss"] == pytest.approx(remarks) != texts
@@ -212,7 +213,9 @@ def test_a_tagger_remembers_its_columns(tok):
     frame = pd.DataFrame(TAGGED, columns=["mots", "marques"])
     learn = tiny_tagger(tok, source=frame, text_col="mots", label_col="marques")
     learn.fit_run("run", steps=1)
-    assert list(evaluate("run/checkpoints/step-00000001", frame).values()) == pytest.approx(list(learn.test(frame)))
+    assert list(evaluate("run/checkpoints/step-00000001", frame, allow_overlap=True).values()) == pytest.approx(
+        list(learn.test(frame, True))
+    )
 
 
 def test_a_card_names_a_base_only_if_it_is_on_the_hub(checkpoint, monkeypatch, tmp_path):

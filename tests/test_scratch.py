@@ -4,14 +4,24 @@ import json
 import re
 import shutil
 import signal
-import zlib
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
-from helpers import FAMILIES, TEXTS, At, Watch, same_weights, tiny_config, tiny_dls, tiny_learner, weights
+from helpers import (
+    FAMILIES,
+    TEXTS,
+    At,
+    Watch,
+    as_of_first_release,
+    same_weights,
+    tiny_config,
+    tiny_dls,
+    tiny_learner,
+    weights,
+)
 from safetensors.torch import load_file
 from test_run_control import Poison
 from transformers import AutoConfig, AutoModelForMaskedLM, pipeline
@@ -116,7 +126,9 @@ def test_a_preset_starts_with_tokens_of_one_use_close_together(tok):
     texts = [f"the {noun} {verb} a value {n}" for noun in nouns for verb in verbs for n in range(9)]
 
     def closeness(**recipe):
-        embeddings = mlm_learner(tiny_dls(tok, texts), "tiny", **recipe).hf_model.get_input_embeddings().weight
+        embeddings = (
+            mlm_learner(tiny_dls(tok, texts, valid_pct=0), "tiny", **recipe).hf_model.get_input_embeddings().weight
+        )
         vectors = torch.nn.functional.normalize(embeddings[tok.convert_tokens_to_ids([*nouns, *verbs])])
         return (vectors @ vectors.T)[0]
 
@@ -138,6 +150,7 @@ def test_a_presets_run_and_its_config_keep_the_recipe_that_they_began_with(corpu
         return load_file(f"{run}/model/model.safetensors"), yaml.safe_load(Path(run, "config.yml").read_text())
 
     command = ["pretrain", corpus, "--model", "mini", "--tokenizer", "words", "--max-tokens", "256", "--steps", "4"]
+    command += ["--valid-pct", "0"]  # the same under either rule of the split
     assert (
         main([*command, "--out", "new"]) == main([*command, "--recipe", "1", "--save-every", "2", "--out", "old"]) == 0
     )
@@ -147,13 +160,10 @@ def test_a_presets_run_and_its_config_keep_the_recipe_that_they_began_with(corpu
 
     # As release 0.1.0 left it after two steps: nothing names a recipe.
     shutil.rmtree("old/model"), shutil.rmtree("old/checkpoints/step-00000004")
-    Path("released.yml").write_text(Path("old/config.yml").read_text().replace("recipe: 1\n", ""))
-    state, manifest = (Path("old/checkpoints/step-00000002", name) for name in ("state.json", "manifest.json"))
-    saved, checksums = json.loads(state.read_text()), json.loads(manifest.read_text())
-    del saved["identity"]["recipe"]
-    state.write_text(json.dumps(saved))
-    checksums["crc32"]["state.json"] = zlib.crc32(state.read_bytes())
-    manifest.write_text(json.dumps(checksums))
+    Path("released.yml").write_text(
+        Path("old/config.yml").read_text().replace("recipe: 1\n", "").replace("format: 2", "format: 1")
+    )
+    as_of_first_release("old/checkpoints/step-00000002")
     assert main([*command, "--out", "old"]) == main(["pretrain", "--config", "released.yml", "--out", "again"]) == 0
     for run in ("old", "again"):
         assert same_weights(trained(run)[0], calm) and trained(run)[1]["recipe"] == 1

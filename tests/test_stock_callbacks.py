@@ -125,20 +125,19 @@ def test_the_others_are_refused_with_the_reason(learn, how):
 
 
 @both
-def test_gradient_accumulation_warns_and_accumulates(learn, how):
-    with pytest.warns(FasthugsWarning, match="counts target tokens"):
+def test_gradient_accumulation_is_refused_for_ours(learn, how):
+    with pytest.raises(FasthugsError, match="count target tokens.*TokenAccumulation"):
         train(learn, how, stock.GradientAccumulation(600))
-    assert 0 < learn.state.step < 2 * len(learn.dls.train)
 
 
-def test_those_that_set_the_rate_work_under_fit_and_yield_to_a_runs_schedule(learn):
+def test_those_that_set_the_rate_work_under_fit_and_are_refused_by_a_run(learn):
     learn.fit(2, 1e-3, cbs=stock.ReduceLROnPlateau(min_delta=9))
     assert learn.opt.hypers[-1]["lr"] == pytest.approx(1e-4)
     learn.fit(9, cbs=stock.LRFinder(num_it=6))
     assert len(learn.recorder.lrs) == 6
-    with pytest.warns(FasthugsWarning, match="callbacks for the learning rate.*ignores ReduceLROnPlateau"):
+    with pytest.raises(FasthugsError, match="ReduceLROnPlateau would have no effect"):
         learn.pretrain("plateau", steps=1, cbs=stock.ReduceLROnPlateau())
-    with pytest.warns(FasthugsWarning, match="schedule sets lr"):
+    with pytest.raises(FasthugsError, match="ParamScheduler would have no effect"):
         learn.pretrain("scheduled", steps=1, cbs=stock.ParamScheduler({"lr": stock.SchedLin(1.0, 2.0)}))
     with pytest.raises(FasthugsError, match="lr_find"):
         learn.pretrain("finder", cbs=stock.LRFinder())

@@ -45,7 +45,9 @@ def test_it_learns_and_the_stock_pipeline_agrees(any_tok):
 
     loaded = load_pretrained("run/model")
     pd.testing.assert_frame_equal(loaded.predict(texts), ours, rtol=1e-4)
-    assert list(evaluate("run/model", TAGGED).values()) == pytest.approx(list(learn.test(TAGGED)), rel=1e-4)
+    assert list(evaluate("run/model", TAGGED, allow_overlap=True).values()) == pytest.approx(
+        list(learn.test(TAGGED, True)), rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)

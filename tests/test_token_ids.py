@@ -314,7 +314,8 @@ def test_a_trainer_gets_the_same_words_and_none_that_is_long(small_parts):
     prose = " ".join(TEXTS[:8] * 20)
     assert sorted(" ".join(long_texts.training_parts([prose])).split()) == sorted(prose.split())
     assert (
-        train_tokenizer([prose], 400).get_vocab() == train_tokenizer(prose.replace(" ", "\0 ").split("\0"), 400).vocab
+        train_tokenizer([prose], 400).get_vocab()
+        == train_tokenizer(prose.replace(" ", "\0 ").split("\0"), 400, valid_pct=0).vocab
     )
     assert list(map(len, long_texts.training_parts(["A" * 600]))) == [256, 256, 88]
 

@@ -25,6 +25,7 @@ from fasthugs.cli.main import main
 from fasthugs.lm import FasthugsError, FasthugsWarning, evaluate, mlm_learner, prepare, transplant
 from fasthugs.model.fitting import config_for
 from fasthugs.starts.matching import match_tokens, spellings
+from fasthugs.text.sample import python_reference
 from fasthugs.text.vocabulary.vocab import Vocab
 
 FEW = TEXTS[:12]
@@ -163,7 +164,7 @@ def test_an_uncased_model_gets_an_uncased_tokenizer():
 
 
 def test_another_script_and_a_single_document_give_finite_weights(checkpoint):
-    with pytest.warns(FasthugsWarning, match="single document"):
+    with pytest.warns(FasthugsWarning, match="too few different documents"):
         report = transplant(checkpoint, ["съешь ещё этих мягких булок"], "new", vocab_size=60)
     assert report.loss is None and report.copied_in_text == 0 and "loss" not in str(report)
     assert all(weight.isfinite().all() for weight in AutoModelForMaskedLM.from_pretrained("new").parameters())
@@ -223,5 +224,7 @@ def test_a_tokenizer_that_knows_none_of_the_text_is_refused(checkpoint):
 
 @pytest.mark.download
 def test_a_real_model_keeps_much_of_what_it_knew():
-    report = transplant("google/bert_uncased_L-2_H-128_A-2", TEXTS, "new", vocab_size=1500, kind="unigram")
+    report = transplant(
+        "google/bert_uncased_L-2_H-128_A-2", python_reference()[:600], "new", vocab_size=1500, kind="unigram"
+    )
     assert report.loss < report.frequency_loss - 0.5 and report.parameters[1] < report.parameters[0] / 5

@@ -8,7 +8,18 @@ import nbformat
 import pandas as pd
 import pytest
 import yaml
-from helpers import LABELLED, TEXTS, At, logged, same_weights, tiny_classifier, tiny_config, tiny_learner, weights
+from helpers import (
+    LABELLED,
+    TEXTS,
+    UNSEEN,
+    At,
+    logged,
+    same_weights,
+    tiny_classifier,
+    tiny_config,
+    tiny_learner,
+    weights,
+)
 from nbclient import NotebookClient
 
 from fasthugs.cli.main import main
@@ -69,8 +80,8 @@ def test_watching_without_a_validation_set_chooses_no_weights(tok, news):
 
 def test_a_classifier_watches_labelled_texts(tok, news):
     learn = tiny_classifier(tok)
-    state = learn.fit_run("run", steps=2, watch={"few": LABELLED[:9]})
-    assert state.metrics["valid_loss_few"] == pytest.approx(learn.test(LABELLED[:9])[0])
+    state = learn.fit_run("run", steps=2, watch={"few": (few := LABELLED[:9].assign(text=UNSEEN[:9]))})
+    assert state.metrics["valid_loss_few"] == pytest.approx(learn.test(few)[0])
     with pytest.raises(FasthugsError, match="watched text 'news' cannot be used"):
         learn.fit_run("other", watch=news)
 
@@ -101,7 +112,11 @@ def test_a_time_limit_reserves_for_watching(tok, monkeypatch):
 
     stop = At(3, lambda learn: setattr(learn.state, "stop_reason", "interrupted"))
     tiny_learner(tok).pretrain("run", time_limit=60, eval_every=99, cbs=[Tick, stop])
-    assert tiny_learner(tok).pretrain("run", time_limit=60, eval_every=99, watch={"all": TEXTS}, cbs=Tick).finished
+    assert (
+        tiny_learner(tok)
+        .pretrain("run", time_limit=60, eval_every=99, watch={"all": [f"new {text}" for text in TEXTS]}, cbs=Tick)
+        .finished
+    )
     assert 45 < now[0] <= 60
 
 

@@ -17,7 +17,7 @@ from helpers import TEXTS, At, Watch, logged, same_weights, tiny_classifier, tin
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 from test_families import with_lively_weights
 
-from fasthugs import workers
+from fasthugs.data import workers
 from fasthugs.devices import ranks
 from fasthugs.devices.placement import Placement, check_card
 from fasthugs.devices.precision import allowing_tf32

@@ -11,15 +11,17 @@ import json
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from .. import lm  # first, so that fastai is imported quietly
+from ..folders import check_writable
 from ..text.reading.files import find_files
 
 # isort: split
 from . import training
 from .hub_data import check_dataset_flags, with_dataset
-from .settings import Settings, changed, labels_to_write, only, show
+from .settings import Settings, labels_to_write, only, show
 from ..data.corpus import stores_of
 from ..data.options import BatchOptions, DataOptions
 from ..data.recipes import check_paths
@@ -48,7 +50,7 @@ def demo(settings: Settings) -> None:
 
 
 def evaluate(settings: Settings) -> None:
-    source, options = Paths(settings["data"]), changed(settings, DataOptions, TagOptions, LabelOptions, Hub)
+    source, options = Paths(settings["data"]), only(settings, DataOptions, TagOptions, LabelOptions, Hub)
     options |= {name: settings[name] for name in ("device", "precision", "pseudo", "by")}
     if settings["json"] and not settings["against"]:
         show(json.dumps(lm.evaluate(settings["model"], source, intervals=settings["intervals"], **options)))
@@ -58,7 +60,7 @@ def evaluate(settings: Settings) -> None:
 
 
 def probe(settings: Settings) -> None:
-    options = {name: value for name, value in settings.items() if name != "json"}
+    options = {name: value for name, value in settings.items() if name != "json" and value is not None}
     table = lm.probe(**options)
     show(json.dumps(as_records(table)) if settings["json"] else lm.comparison_table(table))
 
@@ -72,7 +74,7 @@ def compare(settings: Settings) -> None:
 
 # %% ../../nbs/cli/commands.ipynb #dad3980b
 def _loaded(settings: Settings, predicts: bool) -> Any:
-    options = changed(settings, BatchOptions, Hub)
+    options = only(settings, BatchOptions, Hub)
     learn = lm.load_pretrained(
         settings["model"], settings.get("device", "cpu"), settings.get("precision", "auto"), **options
     )
@@ -89,12 +91,15 @@ def fill(settings: Settings) -> None:
 
 
 def score(settings: Settings) -> None:
-    scores = lm.pseudo_log_likelihood(_loaded(settings, predicts=False), settings["texts"], settings["within_word"])
+    scores = lm.pseudo_log_likelihood(
+        _loaded(settings, predicts=False), settings["texts"], bool(settings["within_word"])
+    )
     show(scores[["log_likelihood", "tokens", "text"]].to_string(index=False, float_format="{:.2f}".format))
 
 # %% ../../nbs/cli/commands.ipynb #1830816b
 def predict(settings: Settings) -> None:
     out, source = check_table_path(settings["out"]), Paths(settings["data"])
+    check_writable(out)
     check_paths(source)
     check_not_input(out, find_files(settings["data"]))
     if out.exists() and not settings["overwrite"]:
@@ -103,11 +108,10 @@ def predict(settings: Settings) -> None:
     if isinstance(learn, lm.TaggerLearner):
         if settings["top_k"] is not None:
             raise FasthugsError("--top-k is for a classifier's labels, and this is a tagger; leave it out.")
-        predictions = learn.predict(source, **changed(settings, ReadOptions))
+        predictions = learn.predict_in_parts(source, **only(settings, ReadOptions))
     else:
-        predictions = learn.predict(source, labels_to_write(settings, len(learn.objective.labels.names)))
-    write_table(predictions, out)
-    show(f"Wrote {len(predictions):,} predictions to {out}.")
+        predictions = learn.predict_in_parts(source, labels_to_write(settings, len(learn.objective.labels.names)))
+    show(f"Wrote {write_table(predictions, out):,} predictions to {out}.")
 
 # %% ../../nbs/cli/commands.ipynb #0d984966
 def _vocab(name: str, settings: Settings) -> Vocab:
@@ -139,9 +143,11 @@ def prepare(settings: Settings) -> None:
 
 # %% ../../nbs/cli/commands.ipynb #53aaecb0
 def tokenizer(settings: Settings) -> None:
-    check_ours(settings["out"], "tokenizer")
+    if (check_ours(settings["out"], "tokenizer") / "trained-with.json").exists():
+        raise FasthugsError(f"{settings['out']} holds a tokenizer that a run needs to resume; give a new folder.")
     check_not_input(settings["out"], filter(None, [settings["extend"]]))
     source, reading, out = Paths(settings["data"]), only(settings, DataOptions), settings["out"]
+    reading |= {"valid": Paths(settings["valid"])} if settings["valid"] else {}
     if bool(settings["data"]) == bool(settings["words"]) or (settings["words"] and not settings["extend"]):
         raise FasthugsError("The tokenizer's words come from one place; give DATA, or else --words with --extend.")
     if settings["extend"]:

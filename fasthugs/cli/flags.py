@@ -71,12 +71,12 @@ def _converter(kind: object) -> object:
 # %% ../../nbs/cli/flags.ipynb #a3e7892e
 _HEADINGS = {
     "main options": "model out dry_run text_col label_col epochs steps time_limit lr bs max_tokens max_seq_len config",
-    "validation": "valid valid_pct test watch eval_every patience restore_best valid_seed allow_overlap",
+    "validation": "valid valid_pct test test_pct parts watch eval_every patience restore_best valid_seed allow_overlap",
     "probes at each validation": "pairs good_col bad_col within_word retrieval query_col cloze answer_col",
     "a dataset from the Hugging Face Hub": "dataset dataset_config split valid_split test_split first dataset_revision",
     "reading the data": "pair_col label_kind label_sep sentence_col tag_names unit encoding skip_broken dedupe weights "
     "join cache_dir",
-    "a new model or tokenizer": "scratch tokenizer vocab_size recipe",
+    "a new model or tokenizer": "scratch tokenizer vocab_size recipe plain_encoder",
     "optimizing": "accumulate accumulate_tokens schedule warmup wd optimizer clip label_smoothing prune",
     "masking": "mlm_probability train_mlm_probability strategy mask_token_prob random_token_prob",
     "distilling": "teacher teacher_weight teacher_temperature",
@@ -145,6 +145,8 @@ class Flags:
                     self.flag(field.name, get_args(kind)[0], help, field.default, nargs="+")
                 else:
                     self.flag(field.name, kind, help, field.default)
+                if field.default != "auto":  # the library fills it in, and so can tell that it was not given
+                    self.named[field.name]["default"] = None
 
 # %% ../../nbs/cli/flags.ipynb #f8f87bf9
 class Parser(ArgumentParser):
@@ -158,7 +160,7 @@ class Parser(ArgumentParser):
             print_config=None,
             formatter_class=argparse.HelpFormatter,
             add_help=False,
-            allow_abbrev=True,  # jsonargparse warns of an abbreviation unless this is said
+            allow_abbrev=False,  # or every new flag would break somebody's script
         )
         self.flags = flags
         self.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)

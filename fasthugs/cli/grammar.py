@@ -14,6 +14,7 @@ from fasthugs.options import names
 from fasthugs.probes.options import ProbeOptions
 from fasthugs.runs.settings import RunSettings
 from fasthugs.text.reading.options import LabelOptions, ReadOptions, TagOptions
+from fasthugs.text.split_options import SplitOptions
 
 # %% ../../nbs/cli/grammar.ipynb #f051a524
 Declaration = Callable[[Flags], None]
@@ -77,7 +78,6 @@ def _fine_tuning(flags: Flags) -> None:
     _run(flags)
     flags.flag("model", str, f"one or several encoders, each {_MODEL_HELP}", nargs="+")
     flags.flag("seeds", int, "fine-tune each model with this many seeds; the intervals include their spread")
-    flags.flag("test", str, "labelled data for the final figures (default: the validation set)", nargs="+")
     flags.flag("test_split", str, "the dataset's split to test on", metavar="NAME")
     flags.options(RunSettings, set(names(RunSettings)) - {"train_mlm_probability", *names(ProbeOptions)})
 
@@ -96,6 +96,7 @@ def pretrain(flags: Flags) -> None:
     flags.flag("model", str, f"{_MODEL_HELP}. To train from scratch, also a config.json, {presets}")
     flags.flag("vocab_size", int, "train a tokenizer of this size (default for a preset: 8192 to 32768)")
     flags.flag("recipe", int, "1 initializes and schedules a preset as release 0.1.0 did (default: 2)")
+    flags.flag("plain_encoder", bool, "train a sentence-transformers model, and export it without its pooling")
     flags.flag("teacher", str, f"also learn the predictions of this model: {_MODEL_HELP}", metavar="MODEL")
     flags.flag("teacher_weight", float, "the weight of the teacher's loss; the usual loss has the weight 1", 1.0)
     flags.flag("teacher_temperature", float, "above 1, the teacher's less likely tokens count for more", 1.0)
@@ -115,7 +116,7 @@ def evaluate(flags: Flags) -> None:
     flags.options(LabelOptions, ["label_col", "label_sep"])
     flags.options(TagOptions, ["sentence_col", "tag_names"])
     sizes = ["max_seq_len", "bs", "max_tokens"]
-    flags.options(DataOptions, [*names(ReadOptions), *names(MaskOptions), *sizes, "seed", "cache_dir"])
+    flags.options(DataOptions, [*names(ReadOptions), *names(MaskOptions), *sizes, "seed", "allow_overlap", "cache_dir"])
     flags.options(RunSettings, ["device", "precision"])
 
 
@@ -207,7 +208,7 @@ def tokenizer(flags: Flags) -> None:
     flags.flag("extend", str, f"add words to this model's tokenizer, and train none: {_MODEL_HELP}")
     flags.flag("new_words", int, "with --extend, the most words to add from DATA", 1000)
     flags.flag("words", str, "with --extend, add these words and read no DATA", nargs="+")
-    flags.options(ReadOptions)
+    flags.options(SplitOptions)
 
 # %% ../../nbs/cli/grammar.ipynb #58e20e34
 @command("drop the vocabulary that a corpus does not use, and layers if asked", "MODEL DATA... [--layers N] --out DIR")

@@ -19,8 +19,7 @@ from .flags import Flags, Parser, TextLoader, as_flag, as_switch
 from .grammar import COMMANDS, DECLARATIONS
 from ..errors import FasthugsError, suggestion
 from ..folders import check_format
-from ..options import CONFIG_FORMAT, names
-from ..probes.options import ProbeOptions
+from ..options import CONFIG_FORMAT
 
 _all_ = ["COMMANDS"]
 
@@ -33,23 +32,14 @@ def parser_for(command: str, needs_data: bool = True) -> Parser:
     return Parser(command, *COMMANDS[command], flags)
 
 # %% ../../nbs/cli/parser.ipynb #701a044d
-_NEWER = {"watch", "report_to", "dry_run", "first", "split", "valid_split", "test_split"}
-_NEWER |= {"dataset", "dataset_config", "dataset_revision", "by", "intervals", "recipe", *names(ProbeOptions)}
-
-
-def _spelt_out(word: str, command: str, flags: Flags) -> str:
-    given, equals, value = word.partition("=")
-    if not given.startswith("--") or given in map(as_flag, flags.named):
-        return word
+def _check_is_flag(word: str, command: str, flags: Flags) -> None:
+    "Refuse a positional argument that is given as a flag."
     for name, positional in flags.positionals.items():
-        if given == as_flag(name):
+        if word.partition("=")[0] == as_flag(name) and name not in flags.named:
             raise FasthugsError(
-                f"There is no flag {given}; give {positional['metavar'] or name} without one, "
+                f"There is no flag {as_flag(name)}; give {positional['metavar'] or name} without one, "
                 f"as in `fasthugs {command} {COMMANDS[command][1]}`."
             )
-    newer = _NEWER | ({"precision"} if command in ("evaluate", "predict") else set())
-    older = [flag for flag in map(as_flag, flags.named.keys() - newer) if flag.startswith(given)]
-    return older[0] + equals + value if len(older) == 1 else word
 
 # %% ../../nbs/cli/parser.ipynb #05824b01
 def _read_config(path: str, flags: Flags) -> dict[str, Any]:
@@ -64,11 +54,12 @@ def _read_config(path: str, flags: Flags) -> dict[str, Any]:
         raise FasthugsError(f"The config file {path} is not a mapping; write one `key: value` a line.")
     config = {str(key).replace("-", "_"): value for key, value in content.items() if value is not None}
     keys = [*flags.positionals, *(name for name in flags.named if name != "config")]
-    if "format" in config and "recipe" in keys:  # a run saved this file; if it names no recipe, it used recipe 1
-        config = {"recipe": 1} | config if as_switch(config.get("scratch")) is True else config
-    if not re.fullmatch(r"\d{1,9}", version := str(config.pop("format", 1))):
+    if not re.fullmatch(r"\d{1,9}", version := str(config.pop("format", CONFIG_FORMAT))):
         raise FasthugsError(f"The config file {path} has the format {version[:40]!r}; leave that line out.")
     check_format({"format": int(version)}, CONFIG_FORMAT, path)
+    from fasthugs import migrate  # and with it numpy, which --help does without
+
+    config = migrate.config(config, int(version), keys)
     for key in config.keys() - set(keys):
         raise FasthugsError(
             f"The config file {path} has the unknown key {key!r}{suggestion(key, keys)}; "
@@ -78,7 +69,12 @@ def _read_config(path: str, flags: Flags) -> dict[str, Any]:
     return config | {key: [value] for key in ("data", *flags.lists) if isinstance(value := config.get(key), str)}
 
 # %% ../../nbs/cli/parser.ipynb #4d68b8d4
-_RIVALS = [{"bs", "max_tokens"}, {"accumulate", "accumulate_tokens"}, {"valid", "valid_split"}]
+_RIVALS = [
+    {"bs", "max_tokens"},
+    {"accumulate", "accumulate_tokens"},
+    {"valid", "valid_split"},
+    {"test", "test_split", "test_pct"},
+]
 
 
 def _layered(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
@@ -104,8 +100,8 @@ def _given(parser: Parser, argv: list[str]) -> dict[str, Any]:
 def parse(command: str, argv: list[str]) -> dict[str, Any]:
     "The settings of `command`. Config files override its defaults, later files earlier ones, and flags all of them."
     parser = parser_for(command, needs_data=not {"--dataset", "--tagged"} & {word.partition("=")[0] for word in argv})
-    words = [_spelt_out(word, command, parser.flags) for word in takewhile("--".__ne__, argv)]
-    argv = [*words, *argv[len(words) :]]
+    for word in takewhile("--".__ne__, argv):
+        _check_is_flag(word, command, parser.flags)
     if "config" not in parser.flags.named:
         return parser.parse_args(argv).as_dict()
     given = _given(parser, argv)

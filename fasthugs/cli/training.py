@@ -26,24 +26,30 @@ from ..devices.choice import choose_device
 from ..devices.ranks import current_ranks
 from ..errors import FasthugsError
 from ..folders import check_not_input, check_ours, claim
-from ..hub import Hub
+from ..hub import Hub, checkpoint_at
 from ..learner.encoder import EncoderLearner
 from ..learner.lora import check_lora
 from ..model.presets import preset_named
+from ..model.sentence import module_files
 from ..objectives.distilled import Distillation, masked_objective
+from ..objectives.masked import embedder_error
 from ..options import check_counts, check_whole
 from ..rank import is_leader
+from ..runs.checkpoints import CheckpointFolder
 from ..runs.planning.dry_run import dry_run
 from ..runs.settings import RunSettings
+from ..runs.start import kept_instead
 from ..signals import EXIT_CODES
 from ..tasks.choosing import choose_preset
 from ..tasks.comparing.documents import Documents
 from ..tasks.comparing.figures import figures_of
 from ..tasks.comparing.intervals import with_intervals
 from ..tasks.scratch import lacks_tokenizer, run_tokenizer, with_preset_sizes
+from ..tasks.seeds import scored_loader, with_test_set
 from ..text.reading.files import expand
 from ..text.reading.options import ReadOptions
 from ..text.reading.sources import Paths
+from ..text.split_options import SplitOptions
 from ..text.vocabulary.vocab import Vocab
 from ..text.writing import write_table
 from ..train.options import RECIPES
@@ -51,7 +57,7 @@ from ..train.recipe import earlier_sizes
 
 # %% ../../nbs/cli/training.ipynb #b9c4ce14
 def exit_code(stop_reason: str | None) -> int:
-    "128 plus the signal that stopped a run, as shells have it."
+    "75 for a pause, which is the custom for 'try again', and 128 plus the signal for a run that one has stopped."
     return EXIT_CODES.get(stop_reason or "", 0)
 
 # %% ../../nbs/cli/training.ipynb #19cbe831
@@ -77,8 +83,16 @@ def _check(settings: Settings, command: str, folder_kind: str, options: type) ->
 
 # %% ../../nbs/cli/training.ipynb #29f8a327
 def _data_options(settings: Settings, options: type, own_tokenizer: bool = True) -> Settings:
-    valid, revision = settings["valid"] and Paths(settings["valid"]), settings["revision"] if own_tokenizer else None
-    return only(settings, options, Hub) | {"valid": valid, "revision": revision}
+    held_out = {name: Paths(settings[name]) for name in ("valid", "test") if settings.get(name)}
+    return only(settings, options, Hub) | held_out | {"revision": settings["revision"] if own_tokenizer else None}
+
+
+def _with_kept_start(settings: Settings, model: str) -> tuple[Settings, str]:
+    "If the run began from another that is gone now, take its own copy as the model and the tokenizer."
+    if not settings["out"]:
+        return settings, model
+    tokenizer = settings["tokenizer"] and kept_instead(settings["tokenizer"], settings["out"])
+    return settings | {"tokenizer": tokenizer}, kept_instead(model, settings["out"])
 
 
 def _learner_maker(settings: Settings, make_learner: Callable[..., EncoderLearner], model: str) -> partial:
@@ -114,7 +128,8 @@ def _tokenizer_for(settings: Settings, folder_kind: str) -> Any:
             return settings["teacher"]
         with TemporaryDirectory() as scratch:  # for a dry run without a folder
             folder = claim(settings["out"] or scratch, folder_kind)
-            return run_tokenizer(settings["data"], model, folder, size, **only(settings, ReadOptions))
+            held_out = {name: Paths(settings[name]) for name in ("valid", "watch") if settings[name]}
+            return run_tokenizer(settings["data"], model, folder, size, **only(settings, SplitOptions) | held_out)
     return settings["tokenizer"] or model
 
 # %% ../../nbs/cli/training.ipynb #20d51d20
@@ -137,7 +152,7 @@ def _with_choice(settings: Settings, folder_kind: str) -> Settings:
         show(choice.reason)
     chosen = {
         "vocab_size": None if settings["tokenizer"] else choice.vocab_size,
-        "accumulate_tokens": None if settings["accumulate"] > 1 else choice.accumulate_tokens,
+        "accumulate_tokens": None if settings["accumulate"] else choice.accumulate_tokens,
     }
     return settings | {"model": choice.model} | {name: settings[name] or value for name, value in chosen.items()}
 
@@ -148,7 +163,7 @@ def _with_sizes(settings: Settings, device: torch.device) -> Settings:
         return with_preset_sizes(settings["model"], device, settings)
     sized = with_preset_sizes(settings["model"], device, settings | {"max_tokens": None})
     if sized["max_tokens"] and not sized["accumulate_tokens"]:
-        step = sized["max_tokens"] * sized["accumulate"] * current_ranks().size
+        step = sized["max_tokens"] * (sized["accumulate"] or 1) * current_ranks().size
         sized |= {"accumulate": 1, "accumulate_tokens": step}
     return sized | {"max_tokens": "auto"}
 
@@ -163,12 +178,23 @@ def _teaching(settings: Settings, folder_kind: str) -> Settings:
     return given
 
 # %% ../../nbs/cli/training.ipynb #82d0b0df
+def _check_is_no_embedder(settings: Settings) -> None:
+    "Refuse one now, and not after tokenizing. A run that has begun decides for itself."
+    has_begun = settings["out"] and CheckpointFolder(Path(settings["out"]).expanduser()).steps()
+    if settings["scratch"] or settings["plain_encoder"] or has_begun or preset_named(model := settings["model"]):
+        return
+    if module_files(checkpoint_at(model), Hub(**only(settings, Hub))):
+        raise embedder_error(model)
+
+
 def pretrain(settings: Settings) -> int:
     is_auto, folder_kind = _is_auto(settings["model"]), "runs" if settings["members"] else "run"
     _check(settings := settings | {"scratch": settings["scratch"] or is_auto}, "pretrain", folder_kind, DataOptions)
     settings = with_dataset(settings)
     settings = _with_choice(settings, folder_kind) if is_auto else settings
-    model, device = settings["model"], choose_device(settings["device"])
+    settings, model = _with_kept_start(settings, settings["model"])
+    settings, device = settings | {"model": model}, choose_device(settings["device"])
+    _check_is_no_embedder(settings)
     teaching = _teaching(settings, folder_kind)
     settings = _with_sizes(settings, device)
     if not (settings["scratch"] or settings["lora"] or preset_named(model)):
@@ -176,7 +202,8 @@ def pretrain(settings: Settings) -> int:
     tokenizer = _tokenizer_for(settings, folder_kind)
     data = _data_options(settings, DataOptions, tokenizer == model)
     dls = lm.MLMDataLoaders.from_files(settings["data"], tokenizer, device=device, **data)
-    make = _learner_maker(settings, partial(lm.mlm_learner, recipe=settings["recipe"], **teaching), model)
+    own = {name: settings[name] for name in ("recipe", "plain_encoder")}
+    make = _learner_maker(settings, partial(lm.mlm_learner, **own, **teaching), model)
     if settings["dry_run"]:
         _dry_run(settings, make(dls), settings["out"])
         return 0
@@ -200,10 +227,10 @@ def _compare(job: _FineTuning, settings: Settings) -> None:
         raise FasthugsError(
             "A comparison takes each model as it is; leave out --members, --tokenizer, --scratch and --no-fast."
         )
-    seeds, test = settings["seeds"] or 1, settings["test"] and Paths(settings["test"])
+    seeds, test = settings["seeds"] or 1, settings["test"] or settings["test_pct"]
     options = _data_options(settings, type(job.factory.options)) | only(settings, RunSettings)
     models, data = settings["model"], Paths(settings["data"])
-    table = job.compare(models, data, settings["out"], seeds, test, settings["lora"], intervals=True, **options)
+    table = job.compare(models, data, settings["out"], seeds, lora=settings["lora"], intervals=True, **options)
     cells = table.xs("mean", axis=1, level=1).map("{:.4f}".format)
     if seeds > 1:
         cells += table.xs("std", axis=1, level=1).map(" ± {:.4f}".format)
@@ -223,11 +250,29 @@ def _labelled_loaders(job: _FineTuning, settings: Settings, model: str) -> DataL
     return job.factory.from_files(settings["data"], settings["tokenizer"] or model, device=device, **data)
 
 # %% ../../nbs/cli/training.ipynb #b17fc7c4
+def _report(job: _FineTuning, settings: Settings, learn: EncoderLearner) -> None:
+    try:
+        held_out = scored_loader(learn)
+    except FasthugsError as error:  # the model is there all the same
+        return learn.say(f"There is no score to report. {error}")
+    table = with_intervals(settings["model"], [own := figures_of(learn, held_out, Documents())])
+    figures = ", ".join(f"{name} {figure.value:.4f}" for name, figure in own.items())
+    results, items, details = job.conclude(learn, held_out, settings)
+    path, side = (
+        Path(settings["out"]).expanduser() / "predictions.csv",
+        "validation" if learn.dls.test is None else "test",
+    )
+    if is_leader():
+        write_table(results, path)
+        show("".join(f"\n{part}\n" for part in (details, lm.comparison_table(table)) if part))
+    learn.say(f"On {len(results):,} {side} {items}: {figures}; see {path}.")
+
+
 def _fine_tune(job: _FineTuning, settings: Settings) -> int:
     compares, options = settings["seeds"] is not None or len(settings["model"] or ()) > 1, type(job.factory.options)
     _check(settings, job.command, "runs" if compares or settings["members"] else "run", options)
     check_counts(seeds=settings["seeds"])
-    settings = with_dataset(settings)
+    settings = with_test_set(with_dataset(settings))
     if settings["dry_run"]:
         for model in settings["model"]:
             learn = _learner_maker(settings, job.make_learner, model)(_labelled_loaders(job, settings, model))
@@ -238,22 +283,11 @@ def _fine_tune(job: _FineTuning, settings: Settings) -> int:
     if compares:
         _compare(job, settings)
         return 0
-    [model] = settings["model"]
+    settings, model = _with_kept_start(settings, *settings["model"])
     dls = _labelled_loaders(job, settings, model)
-    held_out = dls.test_dl(Paths(settings["test"])) if settings["test"] else dls.valid
     learn = _train(settings, _learner_maker(settings, job.make_learner, model), dls)
-    if learn.state.finished and len(held_out):
-        table = with_intervals([model], [own := figures_of(learn, held_out, Documents())])
-        figures = ", ".join(f"{name} {figure.value:.4f}" for name, figure in own.items())
-        results, items, details = job.conclude(learn, held_out, settings)
-        path, part = (
-            Path(settings["out"]).expanduser() / "predictions.csv",
-            "test" if settings["test"] else "validation",
-        )
-        if is_leader():
-            write_table(results, path)
-            show("".join(f"\n{part}\n" for part in (details, lm.comparison_table(table)) if part))
-        learn.say(f"On {len(results):,} {part} {items}: {figures}; see {path}.")
+    if learn.state.finished and len(learn.dls.loaders[-1]):
+        _report(job, settings, learn)
     return exit_code(learn.state.stop_reason)
 
 # %% ../../nbs/cli/training.ipynb #ef0d1371

@@ -6,7 +6,7 @@
 __all__ = ['MLMDataLoaders', 'held_out_loader', 'MLMBlock']
 
 # %% ../../nbs/data/factories.ipynb #b0247571
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,10 +17,10 @@ from fastai.data.core import DataLoaders
 from fastai.torch_core import default_device
 from fasttransform import Pipeline
 
-from .corpus import Corpus, Split, stores_of
+from .corpus import Corpus, stores_of
 from .loader import ShuffledSortedDL
-from .options import DEFAULT_SEED, DataOptions, MaskOptions
-from .recipes import NO_SOURCE, RecipeLoaders, options_of, pop_hub, vocab_and_options
+from .options import DataOptions, MaskOptions
+from .recipes import NO_SOURCE, RecipeLoaders, options_with, pop_hub, vocab_and_options
 from .transforms import AddSpecialTokens, MLMTokenizer, MLMTokensLabels
 from ..errors import FasthugsError, suggestion
 from ..folders import PathLike
@@ -28,7 +28,9 @@ from ..hub import Hub
 from ..options import from_keywords, names
 from ..signatures import takes
 from ..text.reading.options import ReadOptions
-from ..text.reading.sources import Paths, Source, Texts
+from ..text.reading.sources import Paths, Source, Texts, paths_in
+from ..text.split import Sources, Split, parts_of
+from ..text.split_options import DEFAULT_SEED
 from ..text.storage.store import TokenStore
 from ..text.vocabulary.vocab import TokenizerSource, Vocab
 
@@ -37,6 +39,16 @@ def _loader(corpus: Corpus, options: DataOptions, **kwargs: Any) -> ShuffledSort
     "A loader over `corpus` that batches and masks as `options` say."
     masking = MLMTokensLabels(corpus.tfms[0].vocab, *(getattr(options, name) for name in names(MaskOptions)))
     return ShuffledSortedDL(corpus, after_batch=masking, **options.for_loader, **kwargs)
+
+
+def _sides(source: Any, options: DataOptions) -> Sources:
+    "Where each side is read from. `train` is a list, with a source for each of the `weights`."
+    corpora = (paths_in(source) or source) if options.weights else [source]
+    if not isinstance(corpora, Sequence) or len(corpora) == 1:
+        sides = Sources.of(source, options)
+        return sides._replace(train=[sides.train])
+    each = [Sources.of(corpus, replace(options, valid_pct=0)) for corpus in corpora]  # no one's own validation part
+    return Sources([one.train for one in each], each[0].valid, None, any(one.is_in_parts for one in each))
 
 # %% ../../nbs/data/factories.ipynb #642d43bf
 class MLMDataLoaders(RecipeLoaders):
@@ -59,13 +71,14 @@ class MLMDataLoaders(RecipeLoaders):
         vocab, options = vocab_and_options(DataOptions, source, tok, kwargs)
         tfms = Pipeline([MLMTokenizer(vocab), AddSpecialTokens(vocab)])
         documents: Split | list[TokenStore] = []
+        sides = _sides(source, options)
         if source is not NO_SOURCE:
-            stores = stores_of(source, tfms[0], options, separately=options.weights is not None)
-            held_out = [] if options.valid is None else stores_of(options.valid, tfms[0], options)
-            documents = Split.of(stores, held_out, options)
+            stores = [store for corpus in sides.train for store in stores_of(corpus, tfms[0], options)]
+            valid = [] if sides.valid is None else stores_of(sides.valid, tfms[0], options)
+            documents = Split(stores, valid, **options.for_split)
         train = _loader(Corpus(documents, tfms, 0, options.weights), options, shuffle=True)
-        valid = train.new(Corpus(documents, tfms, 1), shuffle=False, seed=options.split_seed)
-        return cls(train, valid, path=path, device=device or default_device()).remember(source, options)
+        valid_dl = train.new(Corpus(documents, tfms, 1), shuffle=False, seed=options.split_seed)
+        return cls(train, valid_dl, path=path, device=device or default_device()).remember(source, options, sides)
 
     @classmethod
     @takes(from_source, DataOptions)
@@ -101,8 +114,8 @@ class MLMDataLoaders(RecipeLoaders):
 
         >>> dls = MLMDataLoaders.from_dataset(load_dataset("org/name"), tok, max_seq_len=256)
         """
-        if isinstance(ds, Mapping) and "train" in ds:
-            ds, kwargs = ds["train"], {"valid": ds.get("validation"), **kwargs}
+        if isinstance(ds, Mapping) and "train" in ds and not parts_of(ds):  # its other splits have names of their own
+            ds = ds["train"]
         return cls.from_source(ds, tok, **kwargs)
 
     @takes(ReadOptions)
@@ -140,7 +153,7 @@ def held_out_loader(dls: DataLoaders, source: Any, **kwargs: Any) -> ShuffledSor
             "it is masked like the validation set."
         )
     reading = {name: kwargs.pop(name) for name in (*names(ReadOptions), "cache_dir") if name in kwargs}
-    options, stages = replace(options_of(dls), **reading), dls.valid.stages
+    options, stages = options_with(dls, reading), dls.valid.stages
     tfms = Pipeline([stages.tokenizer, stages.framer, *stages.on_rows])
     return dls.valid.new(Corpus(stores_of(source, stages.tokenizer, options), tfms, 1), **kwargs)
 

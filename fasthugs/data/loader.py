@@ -10,7 +10,7 @@ import math
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -25,17 +25,19 @@ from .corpus import Corpus
 from .display import MaskedRows
 from .masking import IGNORE
 from .on_the_fly import Stages, tokenize_items
-from .options import DEFAULT_SEED, BatchOptions
+from .options import BatchOptions
 from .order import BatchOrder, Mixture, Pass
-from .randomness import content_keys, derive, random_bits
 from .transforms import KeyedIds, MLMTokensLabels
 from .windows import Rows
+from .workers import is_spawned, made_by_workers
 from ..errors import FasthugsError
 from ..options import check_counts
+from ..text.randomness import content_keys, derive, random_bits
+from ..text.split import among, merged
+from ..text.split_options import DEFAULT_SEED
 from ..text.vocabulary.ragged import Ragged
 from ..text.vocabulary.vocab import Vocab
 from ..text.vocabulary.words import MAX_WORD_TOKENS
-from ..workers import is_spawned, made_by_workers
 
 # %% ../../nbs/data/loader.ipynb #e7811e8f
 _DEFAULT_LONGEST = 512
@@ -76,6 +78,8 @@ def _new_plan(dl: "WindowedDL", sizes: tuple[object, ...], old: _Plan | None) ->
         )
     is_corpus = isinstance(dl.dataset, Corpus)
     parts = old.parts if old else dl.dataset.parts if is_corpus else [tokenize_items(dl.dataset)]
+    if dl.left_out is not None:
+        parts = [(store, chosen[~among(store, dl.left_out)[chosen]]) for store, chosen in parts]
     rows = Rows(parts, dl.vocab.frame, dl.max_seq_len, dl.join, dl.cuts_short, dl.windows)
     mixture = Mixture(rows.lengths, rows.first_row, dl.dataset.weights) if is_corpus and dl.dataset.weights else None
     order = BatchOrder((mixture or rows).lengths, dl.bs, dl.max_tokens, dl.sorts_when_shuffled)
@@ -85,6 +89,8 @@ def _new_plan(dl: "WindowedDL", sizes: tuple[object, ...], old: _Plan | None) ->
 class WindowedDL(SortedDL):
     "The part of `ShuffledSortedDL` that knows the rows and their order. It makes no batches."
 
+    is_labelled = False  # whether the targets come from the user, and not from the text itself
+    left_out: np.ndarray | None = None  # the fingerprints of documents that the dataset has and the loader skips
     cuts_short = False  # whether a long document loses its end, instead of becoming several rows
     windows: type | None = None  # a class that cuts documents into rows, to use instead of `Windows`
     sorts_when_shuffled = True  # whether a batch has rows of similar length
@@ -107,7 +113,7 @@ class WindowedDL(SortedDL):
         global_state = random.getstate()  # fastai seeds a generator from it that we never use
         super().__init__(dataset, bs=bs, num_workers=num_workers, **{**kwargs, "res": [], "drop_last": False, "n": 0})
         random.setstate(global_state)
-        self.stages, self._plan = Stages.of(dataset), kwargs.get("plan")
+        self.stages, self._plan, self.left_out = Stages.of(dataset), kwargs.get("plan"), kwargs.get("left_out")
         self.max_tokens, self.asked_seq_len, self.seed, self.join = max_tokens, max_seq_len, seed, join
         self.model_limit = kwargs["model_limit"] if "model_limit" in kwargs else self.vocab._limit_for(max_seq_len)
         self.passes_trained = self.passes_looked = 0
@@ -155,8 +161,24 @@ class WindowedDL(SortedDL):
             "join": self.join,
             "finds_max_tokens": self.finds_max_tokens and not kwargs.keys() & {"bs", "max_tokens"},
         }
-        shared = {"model_limit": self.model_limit, "plan": self._plan if dataset is None else None}
-        return super().new(dataset, **{**own, **shared, **kwargs})
+        shared = {"plan": self._plan, "left_out": self.left_out} if dataset is None else {}
+        return super().new(dataset, **{**own, "model_limit": self.model_limit, **shared, **kwargs})
+
+    @property
+    def document_count(self) -> int:
+        "How many documents the rows are cut from."
+        return sum(len(chosen) for _, chosen in self.plan.parts)
+
+    def count_among(self, known: np.ndarray) -> int:
+        "How many of the documents share a text with those that have the fingerprints `known`."
+        return sum(int(among(store, known)[chosen].sum()) for store, chosen in self.plan.parts) if len(known) else 0
+
+    def without(self, known: np.ndarray) -> Any:
+        "A loader like this one, without those documents."
+        known = known if self.left_out is None else merged([known, self.left_out])
+        other = self.new(left_out=known, plan=replace(self.plan, sizes=()))  # other sizes make it plan again
+        other.passes_trained = self.passes_trained
+        return other
 
     def token_sample(self, most: int) -> np.ndarray:
         "Up to about `most` ids in one array, from rows spread evenly over the data, without special tokens."

@@ -12,8 +12,8 @@ from functools import cached_property
 
 import numpy as np
 
-from .randomness import as_uniform, random_bits, uniform
 from ..errors import FasthugsError
+from ..text.randomness import as_uniform, random_bits, uniform
 
 # %% ../../nbs/data/masking.ipynb #56963704
 IGNORE = -100  # the label wherever there is no target

@@ -60,9 +60,9 @@ def tokenize_items(dataset: Datasets) -> tuple[MemoryStore, np.ndarray]:
     stages, reading, split_idx = Stages.of(dataset), ReadingLog(), dataset.split_idx
     texts = TfmdLists(dataset.items, Pipeline(stages.to_text, split_idx))
     values = (Pair(*text) if isinstance(text, tuple) and len(text) == 2 else text for text in texts)
-    documents = reading.documents(enumerate(values), "The dataset's item")
+    documents = list(reading.documents(enumerate(values), "The dataset's item"))
     rows = Ragged.concat([rows for _, rows in encoded_batches(documents, lambda batch: stages.tokenizer(batch))])
     reading.finish()
     if stages.on_ids:
         rows = _each(rows, Pipeline(stages.on_ids, split_idx))
-    return MemoryStore(rows), np.flatnonzero(rows.lengths)
+    return MemoryStore(rows, documents), np.flatnonzero(rows.lengths)

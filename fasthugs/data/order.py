@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .randomness import derive, random_bits, uniform
+from ..text.randomness import derive, random_bits, uniform
 
 # %% ../../nbs/data/order.ipynb #62f3f431
 _BAND_BATCHES = 3

@@ -18,10 +18,11 @@ from fasttransform import ItemTransform, Transform
 from torch import Tensor
 
 from .masking import IGNORE, STRATEGIES, Draw, hide, scored_targets
-from .options import DEFAULT_SEED, MaskOptions
-from .randomness import content_keys
+from .options import MaskOptions
 from ..errors import FasthugsError
+from ..text.randomness import content_keys
 from ..text.reading.documents import Pair, as_document
+from ..text.split_options import DEFAULT_SEED
 from ..text.vocabulary.ragged import NO_PAIR, Ragged
 from ..text.vocabulary.vocab import TokenizerSource, Vocab
 from ..text.vocabulary.words import WordFinder

@@ -113,7 +113,7 @@ class Beginnings:
     def __init__(self, store: Store, documents: np.ndarray, room: int) -> None:
         self.store, self.documents = store, documents
         sizes = _sizes(store, documents)
-        self.lengths, self.too_long = np.minimum(sizes, room), int((sizes > room).sum())
+        self.lengths, self.is_cut = np.minimum(sizes, room), sizes > room
 
     def take(self, rows: np.ndarray) -> Ragged:
         "The ids of `rows`."

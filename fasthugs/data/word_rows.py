@@ -10,33 +10,33 @@ import hashlib
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
+from functools import cache, cached_property
 from itertools import pairwise
 
 import numpy as np
+from scipy import sparse
 
 from fasthugs.text.reading.tags import Sentence, Tags
-from fasthugs.text.storage.store import MemoryStore, document_hash
+from fasthugs.text.storage.store import MemoryStore
 from fasthugs.text.vocabulary.ragged import Ragged
 from fasthugs.text.vocabulary.vocab import Vocab, digest
 
 # %% ../../nbs/data/word_rows.ipynb #c423c045
-_BY_ITSELF = re.compile("[!-/:-@[-`{-~\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
+@cache
+def _word_pattern() -> re.Pattern[str]:
+    marks = "".join(char for char in map(chr, range(0x80, 0x20000)) if unicodedata.category(char)[0] == "P")
+    by_itself = "!-/:-@\\[-`{-~\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff" + marks
+    return re.compile(rf"[{by_itself}]|[^\s{by_itself}]+")
 
 
-def _edges(text: str) -> Iterator[tuple[int, int]]:
+def word_edges(text: str) -> Iterator[tuple[int, int]]:
     "The start and end of each word of raw text."
-    for chunk in re.finditer(r"\S+", text):
-        cuts = set(chunk.span())
-        if not (chunk[0].isascii() and chunk[0].isalnum()):
-            for at, char in enumerate(chunk[0], chunk.start()):
-                if _BY_ITSELF.match(char) or unicodedata.category(char)[0] == "P":
-                    cuts |= {at, at + 1}
-        yield from pairwise(sorted(cuts))
+    return (word.span() for word in _word_pattern().finditer(text))
 
 
 def word_spans(text: str) -> np.ndarray:
     "Where each word of raw text starts and ends, `[words, 2]`."
-    return np.array(list(_edges(text)), np.int64).reshape(-1, 2)
+    return np.array(list(word_edges(text)), np.int64).reshape(-1, 2)
 
 
 def joined_spans(words: Sequence[str]) -> np.ndarray:
@@ -69,33 +69,33 @@ def _first_pieces(text: str, spans: np.ndarray, ends: np.ndarray) -> tuple[np.nd
 
 # %% ../../nbs/data/word_rows.ipynb #086ab766
 class WordStore(MemoryStore):
-    "The ids of `texts`, with where each word stands in its text and which token is its first piece."
+    "The ids of texts that are given as `words`, and which token is each word's first piece."
 
-    def __init__(self, texts: Sequence[str], spans: Sequence[np.ndarray], vocab: Vocab, keep_all: bool) -> None:
+    def __init__(self, words: Sequence[Sequence[str]], vocab: Vocab) -> None:
         filler = vocab.mask_id if vocab.tok.unk_token_id is None else vocab.tok.unk_token_id
-        self.texts, self.spans, rows, firsts = list(texts), [], [], []
+        texts, spans, rows, firsts = list(map(" ".join, words)), list(map(joined_spans, words)), [], []
         for text, own, (ids, ends) in zip(texts, spans, located(texts, spans, vocab)):
             first, has_piece = _first_pieces(text, own, ends)
-            if keep_all:
-                ids, first = np.insert(ids, first[~has_piece], filler), first + np.cumsum(~has_piece) - ~has_piece
-            else:
-                own, first = own[has_piece], first[has_piece]
-            self.spans.append(own)
-            rows.append(ids if len(own) else ids[:0])
-            firsts.append(first)
-        super().__init__(Ragged.of(rows))
-        words = Ragged.of(firsts)
-        self.word_offsets = np.concatenate([[0], np.cumsum(words.lengths)])  # text `i` has the words `[i]:[i + 1]`
-        self.firsts = words.ids + self.offsets[:-1].repeat(words.lengths)  # positions in `tokens`
+            rows.append(np.insert(ids, first[~has_piece], filler))
+            firsts.append(first + np.cumsum(~has_piece) - ~has_piece)
+        super().__init__(Ragged.of(rows), texts)
+        found = Ragged.of(firsts)
+        self.word_offsets = np.concatenate([[0], np.cumsum(found.lengths)])  # text `i` has the words `[i]:[i + 1]`
+        self.firsts = found.ids + self.offsets[:-1].repeat(found.lengths)  # positions in `tokens`
         self.answers = np.zeros(len(self.firsts), np.int64)
         self.sentences: list[Sentence] = []
-        self.hashes = np.frombuffer(b"".join(map(document_hash, texts)), "<u8")
+
+    @cached_property
+    def classes(self) -> sparse.csr_array:
+        "Which tags each text has, for the split."
+        owners = np.arange(len(self)).repeat(np.diff(self.word_offsets))
+        return sparse.csr_array((np.ones(len(owners), bool), (owners, self.answers)))
 
     @classmethod
     def of(cls, sentences: Sequence[Sentence], tags: Tags, vocab: Vocab) -> "WordStore":
         "A store of tagged sentences; its `answers` has the id of each word's tag."
         answers, words = tags.encode(sentences), [sentence.words for sentence in sentences]
-        store = cls(list(map(" ".join, words)), list(map(joined_spans, words)), vocab, keep_all=True)
+        store = cls(words, vocab)
         store.sentences, store.answers = list(sentences), np.array(answers, np.int64)
         checksums = [hashlib.sha256(array.tobytes()).hexdigest() for array in (store.firsts, store.answers)]
         store.content_hash = digest([store.content_hash, checksums, tags.names])
@@ -137,7 +137,7 @@ class WordWindows:
             if own.start < own.stop:
                 edges = np.append(store.firsts[own], store.offsets[document + 1])
                 if edges[1] - store.offsets[document] <= room:
-                    edges[0] = store.offsets[document]  # with any line breaks before the first word
+                    edges[0] = store.offsets[document]  # with any token that stands before the first word
                 cuts = pairwise(_even_cuts(edges, room))
                 rows += [(own.start + a, own.start + b, edges[a], edges[b] - edges[a]) for a, b in cuts]
         table = np.array(rows, np.int64).reshape(-1, 4)

@@ -18,10 +18,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..data.loader import ShuffledSortedDL
-from ..data.randomness import derive
 from .placement import Placement
 from ..errors import FasthugsError
 from ..model.wrapper import WrappedModel
+from ..text.randomness import derive
 from ..train.batch import Batch
 from ..train.callbacks import overriding
 from ..train.muon import Muon

@@ -17,11 +17,11 @@ import torch
 from fastai.callback.core import CancelBatchException
 
 from ..data.loader import ShuffledSortedDL
-from ..data.randomness import derive
 from .placement import Placement
 from ..errors import FasthugsError
 from ..options import check_counts
 from ..signals import leave_signals_to_parent
+from ..text.randomness import derive
 from ..train.callbacks import LoopCallback, RunCallback
 from ..train.optimizer import AdamW
 from ..train.order import Order

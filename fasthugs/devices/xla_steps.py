@@ -18,12 +18,12 @@ from torch import nn
 
 from ..data.loader import ShuffledSortedDL
 from ..data.masking import IGNORE
-from ..data.randomness import derive
 from .placement import Placement
 from .xla_runtime import stage, start_xla
 from ..errors import FasthugsError
 from ..model.stock import StockModel
 from ..model.targets import Targets
+from ..text.randomness import derive
 from ..train.batch import Batch
 from ..train.callbacks import LoopCallback
 from ..train.order import Order

@@ -14,7 +14,6 @@ import torch
 from fastai.data.core import DataLoaders
 
 from fasthugs.data.loader import ShuffledSortedDL, check_length, masker_of
-from fasthugs.data.randomness import derive
 from fasthugs.errors import FasthugsError
 from fasthugs.hub import Hub, checkpoint_at, lengthen, members_of
 from fasthugs.learner.encoder import EncoderLearner
@@ -24,6 +23,7 @@ from fasthugs.model.heads import Head, ModelSource, load_with_head
 from fasthugs.model.wrapper import WrappedModel
 from fasthugs.options import option
 from fasthugs.signatures import takes
+from fasthugs.text.randomness import derive
 from fasthugs.text.vocabulary.vocab import Vocab
 from fasthugs.train.objective import Objective
 

@@ -6,7 +6,8 @@
 __all__ = ['layer_groups', 'EncoderLearner']
 
 # %% ../../nbs/learner/encoder.ipynb #1076bce7
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,10 @@ from fastcore.foundation import L
 from torch import Tensor
 
 from ..adapters import save_adapter
+from ..data.recipes import options_of
 from ..errors import FasthugsError
-from ..folders import PathLike
+from ..folders import PathLike, check_not_input, marker
+from ..hub import NOTES_KEY
 from .checking import CheckFastPath
 from .loop import ResumableLearner
 from .lora import LORA_LR
@@ -29,6 +32,8 @@ from ..model.deferred import DeferredLogits
 from ..model.ensemble import Ensemble
 from ..model.export import push_to_hub
 from ..model.families import parameter_groups
+from ..model.replacing import CARD, check_replaceable
+from ..model.saving.card import PLOT_FILE
 from ..model.stock import StockModel
 from ..model.wrapper import WrappedModel
 from ..options import from_keywords
@@ -37,11 +42,12 @@ from ..runs.identity import weights_sample
 from ..runs.planning.dry_run import DryRunReport, dry_run
 from ..runs.reports.results import data_for_card
 from ..runs.run import run
+from ..runs.seen import seen_by_learner, unseen
 from ..runs.settings import RunSettings
 from ..signatures import takes
 from ..text.reading.options import ReadOptions
+from ..text.split import RULE
 from ..train.callbacks import Callbacks
-from ..train.live import LiveState
 from ..train.metrics import MLMLoss
 from ..train.muon import Muon
 from ..train.objective import Objective
@@ -80,6 +86,9 @@ class ObjectiveLearner(ResumableLearner):
     "The loop, with an `Objective` in charge of the forward pass."
 
     first_weights = ""  # a sample, by which a run knows whether it starts from the model as it was loaded
+    chosen_for_you: Mapping[str, object] = {}  # the keywords of fastai's `Learner` that the user left to us
+    last_run: Path | None = None  # the folder
+    split_rule = RULE
     yb: tuple[Tensor, ...]
     loss_grad: Tensor
     gathering: type = GatherTargets
@@ -97,16 +106,21 @@ class ObjectiveLearner(ResumableLearner):
         defaults = _training_defaults(model, self.objective, has_own_splitter="splitter" in kwargs)
         self.facts: dict[str, object] = {}  # about the last run, for the model card
         self.first_weights = weights_sample(model)
+        self.chosen_for_you = {name: defaults[name] for name in ("lr", "opt_func") if name not in kwargs}
         model.pairs = model.pairs or getattr(dls.train, "has_pairs", False)
         super().__init__(dls, model, cbs=[self.gathering, CheckFastPath, *L(cbs)], **(defaults | kwargs))
 
     def _default_objective(self) -> Objective:
         return Objective()
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        super().__setstate__({"live": LiveState()} | state)
-        if "objective" not in state:  # exported by 0.1.0
-            self.objective = self.model.objective = self._default_objective()
+    def __getstate__(self) -> dict[str, object]:
+        return {**super().__getstate__(), "last_run": None}  # exported learners get passed around
+
+    @property
+    def first_pass(self) -> int:
+        "A model that fasthugs trained has seen the first passes, so it starts at one that its weights decide."
+        is_ours = hasattr(self.hf_model.config, NOTES_KEY) and self.model.origin.start_hash
+        return max(super().first_pass, int(str(self.model.origin.start_hash)[:6], 16) if is_ours else 0)
 
     def place_model(self) -> None:
         "Put the model, and whatever the objective keeps frozen, on the device of `dls`."
@@ -175,7 +189,8 @@ class ObjectiveLearner(ResumableLearner):
             raise FasthugsError("An ensemble is not trained as one; use train_ensemble, or load one member's folder.")
         if len(self.dls.train):
             self.objective.check(self.dls)
-        self.facts = {}
+        self.facts, length = {}, getattr(self.dls.train, "max_seq_len", 0)
+        self.model.trained_length = max(self.model.trained_length or 0, length) or None
         super().fit(n_epoch, *args, **kwargs)
 
 # %% ../../nbs/learner/encoder.ipynb #7bf0394e
@@ -235,12 +250,14 @@ class EncoderLearner(ObjectiveLearner):
         return self.dls.test_dl(source, **kwargs)
 
     @takes(ReadOptions)
-    def test(self, source: object, **kwargs: object) -> L:
-        """Like `validate`, on any `source`.
+    def test(self, source: object, allow_overlap: bool = False, **kwargs: object) -> L:
+        """Like `validate`, on those documents of `source` that the model has not been trained on.
 
         >>> loss, *metrics = learn.test("held-out.csv", text_col="abstract")
         """
-        return self.validate(dl=self.test_dl(source, **kwargs))
+        dl = self.test_dl(source, **kwargs)
+        is_allowed = allow_overlap or options_of(self.dls).allow_overlap
+        return self.validate(dl=dl if is_allowed else unseen(dl, seen_by_learner(self)))
 
     def _outputs(self, dl: DataLoader, cbs: Callbacks, act: Activation | None) -> tuple[Tensor, Tensor]:
         "The predictions for each target of `dl`, after `act` or the loss function's activation, and the answers."
@@ -286,11 +303,28 @@ class EncoderLearner(ObjectiveLearner):
         "The parameter groups with their sizes, counting tied weights once, and how they are trained."
         return PrettyString(_summary(self))
 
+    def _own_card(self) -> dict[str, object]:
+        "The card and the plot of the export that this model was loaded from, if they still describe it."
+        origin = self.model.origin
+        is_same = self.model.vocab.name == origin.name and not (origin.new_weights or origin.has_new_head)
+        card, plot = Path(origin.name, CARD), Path(origin.name, PLOT_FILE)
+        if not (is_same and marker(card.parent, "model").exists() and card.exists()):
+            return {}
+        if self.first_weights != weights_sample(self.model):
+            return {}
+        return {"card": card.read_text("utf-8"), "plot": plot.read_bytes() if plot.exists() else None}
+
     def save_pretrained(self, path: PathLike) -> Path:
         "Write a folder that transformers loads without fasthugs."
+        if not is_leader():
+            return Path(path)
+        check_not_input(path, self.objective.inputs())
+        own = [self.model.origin.name, self.last_run and self.last_run / "model"]
+        if os.path.realpath(os.path.expanduser(path)) not in map(os.path.realpath, filter(None, own)):
+            check_replaceable(path, ["save_pretrained", "shrink", "transplant", None])
         last_fit = {"steps of the last fit": self.state.step, "tokens of the last fit": self.state.tokens}
-        facts = self.facts or last_fit | (data_for_card(self.dls) if self.state.step else {})
-        return self.objective.export(self.model, self.dls, path, facts) if is_leader() else Path(path)
+        facts = self.facts or last_fit | (data_for_card(self.dls) if self.state.step else self._own_card())
+        return self.objective.export(self.model, self.dls, path, facts)
 
     def save_adapter(self, path: PathLike) -> Path:
         "Write the adapter alone, for `PeftModel.from_pretrained` on the model that it started from."

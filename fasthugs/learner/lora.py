@@ -49,7 +49,8 @@ def _added_tokens(vocab: Vocab) -> list[int]:
 def _token_tables(model: WrappedModel) -> list[str]:
     "The paths of the embeddings, and of the decoder unless it shares their weight, in which case peft finds it."
     table, decoder = model.hf_model.get_input_embeddings(), model.hf_model.get_output_embeddings()
-    tables = [table] if decoder is None or decoder.weight is table.weight else [table, decoder]
+    is_own_table = decoder and decoder.weight is not table.weight and decoder.weight.shape == table.weight.shape
+    tables = [table, decoder] if is_own_table else [table]  # DeBERTa's newer head names another layer as its decoder
     return [path for path, module in model.hf_model.named_modules() if module in tables]
 
 # %% ../../nbs/learner/lora.ipynb #7d758590

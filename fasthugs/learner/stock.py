@@ -32,6 +32,7 @@ _PROJECTOR = "has a projector that shows images; leave the projector out"
 
 REFUSED = {
     "MixHandler": "blends inputs, and a blend of two token ids is no token; leave it out",
+    "GradientAccumulation": "would count target tokens here, not rows; use TokenAccumulation(batches=...)",
     "ModelResetter": _RECURRENT,
     "RNNCallback": _RECURRENT,
     "RNNRegularizer": _RECURRENT,
@@ -67,10 +68,6 @@ def _tracker(learn: "EncoderLearner", cb: Callback) -> None:
     if not len(learn.dls.valid) and not cb.monitor.startswith(("train_", "valid_loss_")):
         warn(f"{cb} is set aside, since without a validation set there is no {cb.monitor}; give valid or valid_pct.")
         _change(learn, cb, run=False)
-
-
-def _accumulation(learn: "EncoderLearner", cb: Callback) -> None:
-    warn("GradientAccumulation counts target tokens here, not rows; use TokenAccumulation(batches=...) instead.")
 
 
 def _graph(learn: "EncoderLearner", cb: Callback) -> None:
@@ -120,7 +117,6 @@ def _wandb(learn: "EncoderLearner", cb: Callback) -> None:
 # %% ../../nbs/learner/stock.ipynb #35550fdf
 _MENDS: dict[str, Callable[["EncoderLearner", Callback], None]] = {
     "TrackerCallback": _tracker,
-    "GradientAccumulation": _accumulation,
     "ShowGraphCallback": _graph,
     "MCDropoutCallback": _dropout,
     "TensorBoardCallback": _tensorboard,

@@ -16,7 +16,7 @@ from ..errors import FasthugsError, first_line
 from ..folders import PathLike, check_ours, marker, write_json
 from ..hub import ENSEMBLE_FORMAT, without_weight_bars
 from .ensemble import Ensemble
-from .replacing import mark_as_model, replaced_export
+from .replacing import CARD, mark_as_model, replaced_export
 from .saving.card import PLOT_FILE, THIS_FOLDER, library_versions, model_card
 from .saving.description import notes_for, write_companions
 from .stock import StockModel
@@ -45,14 +45,17 @@ def _columns_in(facts: Mapping[str, object]) -> dict[str, object]:
     return {"columns": facts["columns"]} if "columns" in facts else {}
 
 
-def _write_model(model: WrappedModel, folder: Path, facts: Mapping[str, object], max_length: int | None) -> None:
+def _write_model(
+    model: WrappedModel, folder: Path, facts: Mapping[str, object], max_length: int | None, replaces: Path
+) -> None:
     model = model.without_adapters()
-    _write_weights(model, folder, _columns_in(facts))
+    _write_weights(model, folder, _columns_in(facts) | ({"max_seq_len": max_length} if max_length else {}))
     write_companions(model, folder, max_length)
     if isinstance(plot := facts.get("plot"), bytes):
         (folder / PLOT_FILE).write_bytes(plot)
-    (folder / "README.md").write_text(model_card(model, facts), encoding="utf-8")
-    mark_as_model(folder, {"format": 1, "versions": library_versions()})
+    (folder / CARD).write_text(str(facts.get("card") or model_card(model, facts)), encoding="utf-8")
+    about = {"format": 1, "versions": library_versions(), "by": facts.get("written by", "save_pretrained")}
+    mark_as_model(folder, about, replaces)
 
 # %% ../../nbs/model/export.ipynb #8c44c11e
 def save_pretrained(
@@ -65,11 +68,11 @@ def save_pretrained(
         with replaced_export(path, "ensemble") as partial:
             for name, member in zip(names, model.members):
                 check_ours(path / name, "model")
-                _write_model(member, partial / name, _columns_in(facts or {}), max_length)
+                _write_model(member, partial / name, _columns_in(facts or {}), max_length, path / name)
             write_json(marker(partial, "ensemble"), {"format": ENSEMBLE_FORMAT, "members": names})
     else:
         with replaced_export(path, "model") as partial:
-            _write_model(model, partial, facts or {}, max_length)
+            _write_model(model, partial, facts or {}, max_length, path)
     return path
 
 # %% ../../nbs/model/export.ipynb #df4af4f9

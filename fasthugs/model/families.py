@@ -77,7 +77,7 @@ def is_untouched(hf_model: StockModel, but_for_lora: bool = False) -> bool:
             or not type(module).__module__.startswith(("transformers.", "torch.nn.modules.", *lora))
         ):
             return False
-    return not (getattr(hf_model.config, "is_decoder", False) or getattr(hf_model, "use_kernels", False))
+    return not getattr(hf_model.config, "is_decoder", False)
 
 # %% ../../nbs/model/families.ipynb #379e4b85
 _OBSTACLES = {

@@ -9,12 +9,14 @@ __all__ = ['Head']
 import copy
 import os
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
 from torch import nn
 from transformers import PretrainedConfig
 
+from fasthugs.adapters import unwrapped
 from fasthugs.errors import FasthugsError
 from fasthugs.folders import PathLike
 from fasthugs.hub import Hub, checkpoint_at, without_load_report
@@ -28,6 +30,7 @@ from fasthugs.model.loading import (
     hash_of_weights,
     origin_of_built,
     output_layer,
+    start_hash,
     warn_of_missing,
     warn_of_unused,
 )
@@ -78,6 +81,8 @@ class Head:
                 self.auto_class, name, "encoder", config=config, ignore_mismatched_sizes=True, **LOADING
             )
         new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        if self._reordered(hf_model, known):
+            known = self.outputs
         if known not in (None, self.outputs):
             nn.init.normal_(output_layer(hf_model).weight, std=0.02)
             nn.init.zeros_(output_layer(hf_model).bias)
@@ -87,6 +92,16 @@ class Head:
         is_new = known != self.outputs or bool(new & in_head)
         hashed = hash_of_weights(hf_model, new | in_head)
         return hf_model, Origin(name, True, hub.revision, hashed, has_new_head=is_new, new_weights=frozenset(new))
+
+    @torch.no_grad()
+    def _reordered(self, hf_model: StockModel, known: Any) -> bool:
+        "If a model's `known` outputs are ours in another order, put its rows in our order."
+        theirs, ours = (getattr(outputs, "names", ()) for outputs in (known, self.outputs))
+        if not theirs or sorted(theirs) != sorted(ours) or replace(known, names=ours) != self.outputs:
+            return False
+        for weight in output_layer(hf_model).parameters():
+            weight.copy_(weight[list(map(theirs.index, ours))])
+        return True
 
     def is_on(self, hf_model: StockModel) -> bool:
         "Whether a model that the user built has this head."
@@ -100,6 +115,7 @@ class Head:
             raise FasthugsError(
                 f"The model has {hf_model.config.num_labels} outputs; set num_labels to {wanted.num_labels}."
             )
+        self._reordered(hf_model, self.outputs_in(hf_model.config))
         self.configure(hf_model.config)
 
     def wrap(self, hf_model: StockModel, vocab: Vocab, origin: Origin, fast: bool) -> WrappedModel:
@@ -149,5 +165,9 @@ def load_with_head(
             )
         check_architecture(hf_model)
         fit_to_tokenizer(hf_model, vocab, origin.name, hub)
-    origin.spare_files = module_files(origin.name, hub) if origin.pretrained else None
+    for weight in hf_model.parameters():  # those from TensorFlow are transposed views, which fused optimizers mishandle
+        weight.data = weight.data.contiguous()
+    if origin.pretrained:
+        origin.asked, origin.start_hash = name, start_hash(unwrapped(hf_model))
+        origin.spare_files = None if origin.has_new_head else module_files(origin.name, hub)
     return hf_model, origin

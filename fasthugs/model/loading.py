@@ -32,6 +32,9 @@ class Origin:
     has_new_head: bool = False  # on a pretrained encoder
     spare_files: Mapping[str, bytes] | None = field(default=None, repr=False)  # also for the export, by their paths
     new_weights: frozenset[str] = frozenset()  # the names of those that the checkpoint lacked
+    asked: str = ""  # what the user called it, which may be a run that has moved on since
+    start_hash: str | None = None  # of the pretrained encoder, also if the user built it
+    was_embedder: bool = False  # whether sentence-transformers modules were dropped on request
     recipe: int | None = None  # the version of the from-scratch recipe, if the model is a preset
 
     @property
@@ -47,6 +50,15 @@ def hash_of_weights(hf_model: nn.Module, skipped: set[str]) -> str:
         if name not in skipped:
             hashed.update(weight.detach().flatten()[-64:].numpy().tobytes())
     return hashed.hexdigest()[:16]
+
+
+def start_hash(hf_model: StockModel) -> str:
+    "A hash of the encoder as it first came to us, without the parts that are drawn anew at each loading."
+    named = sorted(hf_model.base_model.named_parameters(), key=lambda pair: pair[0])
+    # The first numbers, since rows for new tokens come last.
+    starts = [p.detach().flatten()[:64] for name, p in named if not re.search("pooler|classifier|lora_|_delta", name)]
+    found = hashlib.sha256(torch.cat(starts).cpu().numpy().tobytes()).hexdigest()[:16]
+    return vars(hf_model).setdefault("fasthugs_start", found)  # a cell that is run again may give it trained
 
 # %% ../../nbs/model/loading.ipynb #acae4844
 # Half-precision checkpoints would otherwise train in half precision. Kernels from the Hub would be fetched

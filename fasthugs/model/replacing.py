@@ -7,11 +7,13 @@ __all__ = []
 
 # %% ../../nbs/model/replacing.ipynb #940e8918
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from fasthugs.folders import PathLike, check_ours, marker, updated_folder, write_json, writing_to
+from fasthugs.errors import FasthugsError, warn
+from fasthugs.folders import PathLike, check_ours, checksum, marker, updated_folder, write_json, writing_to
 
 # %% ../../nbs/model/replacing.ipynb #b6e2f417
 _ALWAYS_LOADED = (
@@ -28,10 +30,16 @@ _UNLISTED = ("config.json", "generation_config.json", "tokenizer_config.json", "
 _PYTHON_VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "bpe.codes", "spiece.model", "sentencepiece.bpe.model")
 
 # %% ../../nbs/model/replacing.ipynb #12bdae67
+def _about(folder: Path, kind: str = "model") -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(marker(folder, kind).read_bytes()))
+    return {}
+
+
 def _listed(folder: Path, kind: str, key: str) -> list[Path]:
     try:
-        names = [Path(name) for name in json.loads(marker(folder, kind).read_bytes())[key]]
-    except (OSError, ValueError, KeyError, TypeError):
+        names = [Path(name) for name in _about(folder, kind).get(key, ())]
+    except TypeError:
         return []
     return [folder / name for name in names if name.parts and not name.anchor and ".." not in name.parts]
 
@@ -46,13 +54,40 @@ def _exported(folder: Path) -> set[Path]:
     return {*listed, marker(folder, "model"), *(file for pattern in patterns for file in folder.glob(pattern))}
 
 # %% ../../nbs/model/replacing.ipynb #1f2664d1
+CARD, _CARD_BESIDE = "README.md", "README.fasthugs.md"
+
+
+def _is_edited(folder: Path, name: str) -> bool:
+    if not (file := folder / name).is_file() or not marker(folder, "model").exists():
+        return False
+    if sums := [about["crc32"] for about in map(_about, (folder, folder / ".partial")) if "crc32" in about]:
+        return checksum(file) not in [own.get(name) for own in sums]
+    return file.stat().st_mtime > marker(folder, "model").stat().st_mtime + 2
+
+# %% ../../nbs/model/replacing.ipynb #59c8cd4e
+def check_replaceable(path: PathLike, by: Collection[str | None], mend: str = "give a new folder") -> None:
+    "Refuse the export at `path` unless it was written `by` one of these and, apart from its card, is as it was."
+    folder = Path(path).expanduser()
+    for member in _listed(folder, "ensemble", "members"):
+        check_replaceable(member, by, mend)
+    if any(folder.glob("*.safetensors")) and (author := _about(folder).get("by")) not in by:
+        raise FasthugsError(f"{folder} holds a model from {author or 'another job'}, which would be replaced; {mend}.")
+    for file in sorted(_exported(folder) - {folder / CARD, marker(folder, "model")}):
+        if marker(folder, "model").exists() and _is_edited(folder, file.relative_to(folder).as_posix()):
+            raise FasthugsError(f"{file} is not as fasthugs wrote it, and would be replaced; {mend}.")
+
+# %% ../../nbs/model/replacing.ipynb #cbea907c
 def _files_in(folder: Path) -> list[str]:
     return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
 
 
-def mark_as_model(folder: Path, manifest: Mapping[str, object]) -> None:
-    "Write the marker of the finished export in `folder`, with the list of its files."
-    write_json(marker(folder, "model"), {**manifest, "files": _files_in(folder)})
+def mark_as_model(folder: Path, manifest: Mapping[str, object], replaces: Path) -> None:
+    "Write the marker of the finished export in `folder`, which `replaces` whatever is in that other folder."
+    if _is_edited(replaces, CARD):
+        (folder / CARD).rename(folder / _CARD_BESIDE)
+        warn(f"Kept the edited {replaces / CARD}; the card of the new weights is {_CARD_BESIDE}.")
+    sums = {name: checksum(folder / name) for name in _files_in(folder)}
+    write_json(marker(folder, "model"), {**manifest, "files": list(sums), "crc32": sums})
 
 # %% ../../nbs/model/replacing.ipynb #bc47b3d2
 @contextmanager
@@ -60,6 +95,7 @@ def replaced_export(path: PathLike, kind: str) -> Iterator[Path]:
     "Yield a scratch folder whose files take the place of the export at `path` if the block succeeds."
     folder = check_ours(path, kind)
     earlier = _exported(folder)
+    earlier -= {file for file in earlier if file.name == CARD and _is_edited(file.parent, CARD)}
     with updated_folder(folder, kind) as partial:
         yield partial
         stale = earlier - {folder / name for name in _files_in(partial)}

@@ -77,6 +77,7 @@ class WrappedModel(nn.Module):
     lora: int | None = None  # the rank of the adapters that we gave it
     fixed: frozenset[str] = frozenset()  # weights of `hf_model` that never train, so that no checkpoint needs them
     recipe: Mapping[str, object] | None = None  # the settings of its last run, which an export keeps
+    trained_length: int | None = None  # the longest rows that it has been trained on here
     checked: frozenset[tuple] = frozenset()  # the conditions in which the fast path has agreed with the stock one
 
     def __init__(

@@ -7,8 +7,9 @@ __all__ = ['ClassifierLearner', 'classifier_learner']
 
 # %% ../../nbs/objectives/classification.ipynb #e49cb94f
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,9 @@ from fastai.learner import Metric
 from fastcore.foundation import L
 from torch import Tensor
 
-from ..data.labelled import LabelledDL, LabelledStore, show_table, text_columns
+from ..data.interpreting import display_table
+from ..data.labelled import LabelledDL, LabelledStore, text_columns
+from ..data.recipes import options_with
 from ..errors import FasthugsError, warn
 from ..folders import PathLike
 from ..hub import Hub
@@ -40,6 +43,7 @@ from ..text.reading.files import file_format
 from ..text.reading.labels import Labels
 from ..text.reading.options import LabelOptions, ReadOptions
 from ..text.reading.sources import Texts, read_source
+from ..text.storage.store import in_batches
 from ..text.vocabulary.vocab import digest
 from ..train.batch import Batch
 from ..train.callbacks import Callbacks, LoopCallback
@@ -155,20 +159,31 @@ class ClassifierLearner(EncoderLearner):
         return dl.make_batch(np.arange(dl.n), np.zeros(dl.n, np.uint64))[0] if dl.n else torch.empty(0, 0)
 
     @takes(ReadOptions, LabelOptions)
-    def test(self, source: object, **kwargs: object) -> L:
-        """Like `validate`, on any labelled `source`. It is read as the training data was, unless you say otherwise.
+    def test(self, source: object, allow_overlap: bool = False, **kwargs: object) -> L:
+        """Like `validate`, on what is new to the model in a labelled `source`, which is read as the training data was.
 
         >>> loss, accuracy, macro_f1 = learn.test("held-out.csv", label_col="diagnosis")
         """
-        return super().test(source, **kwargs)
+        return super().test(source, allow_overlap, **kwargs)
 
     def _predicted(self, dl: LabelledDL, top_k: int | None) -> pd.DataFrame:
         check_counts(top_k=top_k)
         labels = self.objective.labels
-        if not dl.n:
-            return _prediction_table(labels, np.empty((0, len(labels.names))), top_k)
         with self.no_bar():
-            return _prediction_table(labels, self.get_preds(dl=dl, cbs=ValidationBar())[0].numpy(), top_k)
+            outputs = self.get_preds(dl=dl, cbs=ValidationBar())[0] if dl.n else torch.empty(0, len(labels.names))
+        return _prediction_table(labels, outputs.numpy(), top_k).assign(cut=dl.is_cut)
+
+    def predict_in_parts(self, texts: object, top_k: int | None = None, **kwargs: Any) -> Iterator[pd.DataFrame]:
+        "The table of `predict` a part at a time, so that `texts` may be larger than memory."
+        reading, labels = ReadingLog(options_with(self.dls, kwargs), keeps_empty=True), self.objective.labels
+        batches = in_batches(read_source(texts_as_source(texts), reading))
+        for documents in chain([next(batches, [])], batches):
+            shape = (len(documents),) if labels.kind == "class" else (len(documents), len(labels.names))
+            unknown = np.zeros(shape, np.int64 if labels.kind == "class" else np.float32)
+            store = LabelledStore(documents, unknown, self.model.vocab)
+            predicted = self._predicted(self.dls.loader_for(store), top_k).set_axis(store.kept)
+            table = pd.DataFrame(text_columns(documents)).join(predicted)
+            yield table.assign(cut=table["cut"].eq(True))  # an empty text has no prediction
 
     @takes(ReadOptions)
     def predict(self, texts: object, top_k: int | None = None, **kwargs: Any) -> pd.DataFrame:
@@ -176,14 +191,7 @@ class ClassifierLearner(EncoderLearner):
 
         >>> learn.predict(["Chest pain at rest.", "A tumour of the colon."], top_k=3)
         """
-        reading = ReadingLog(self.dls.options_with(kwargs), keeps_empty=True)
-        documents, labels = list(read_source(texts_as_source(texts), reading)), self.objective.labels
-        shape = (len(documents),) if labels.kind == "class" else (len(documents), len(labels.names))
-        unknown = np.zeros(shape, np.int64 if labels.kind == "class" else np.float32)
-        store = LabelledStore(documents, unknown, self.model.vocab)
-        return pd.DataFrame(text_columns(documents)).join(
-            self._predicted(self.dls.loader_for(store), top_k).set_axis(store.kept)
-        )
+        return pd.concat(self.predict_in_parts(texts, top_k, **kwargs), ignore_index=True)
 
     def results(self, dl: LabelledDL | None = None, top_k: int | None = None) -> pd.DataFrame:
         "Like `predict` for the validation set, or the labelled loader `dl`, with the right `answer` beside each text."
@@ -221,7 +229,7 @@ class ClassifierLearner(EncoderLearner):
 
     def show_results(self, dl: LabelledDL | None = None, max_n: int = 6) -> None:
         "Show the first of `results`."
-        show_table(self.results(dl, 3 if len(self.objective.labels.names) > 20 else None).head(max_n))
+        display_table(self.results(dl, 3 if len(self.objective.labels.names) > 20 else None).head(max_n))
 
 # %% ../../nbs/objectives/classification.ipynb #6eca0a1b
 @takes(LearnerOptions)

@@ -6,14 +6,20 @@
 __all__ = ['ClassifierModel']
 
 # %% ../../nbs/objectives/classifier_model.ipynb #9e33d7c8
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification, PretrainedConfig
 
+from ..model.deferred import DeferredLogits
+from ..model.encoders import Inputs
 from ..model.families import Family, FastPath
 from ..model.heads import Head
-from ..model.loading import Origin
+from ..model.loading import Origin, output_layer
 from ..model.stock import StockModel
 from ..model.targets import Targets
 from ..model.wrapper import Usage, WrappedModel, averaged
@@ -42,8 +48,25 @@ class ClassifierModel(WrappedModel):
     def _fast_path(self, family: Family) -> FastPath | None:
         return family.classifier
 
+    @contextmanager
+    def _exact_output(self) -> Iterator[None]:
+        "Compute a regression's last layer in fp32. In bf16 there is no number between 2016 and 2024."
+
+        def in_fp32(layer: torch.nn.Linear, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+            with torch.autocast(output.device.type, enabled=False):
+                return F.linear(inputs[0].float(), layer.weight, layer.bias)
+
+        is_rounded = self.autocast and self.labels.kind == "number"
+        with output_layer(self.hf_model).register_forward_hook(in_fp32) if is_rounded else nullcontext():
+            yield
+
+    def _fast_logits(self, encoder: FastPath, inputs: Inputs, defer: bool) -> Tensor | DeferredLogits:
+        with self._exact_output():
+            return super()._fast_logits(encoder, inputs, defer)
+
     def _stock_logits(self, x: Tensor, targets: Targets | None) -> Tensor:
-        logits = self.hf_model(**self._stock_inputs(x))[0]
+        with self._exact_output():
+            logits = self.hf_model(**self._stock_inputs(x))[0]
         return logits if targets is None else logits[: len(targets.positions)]
 
 # %% ../../nbs/objectives/classifier_model.ipynb #73fe724d

@@ -19,7 +19,7 @@ from torch import Tensor
 from fasthugs.data.loader import masker_of
 from fasthugs.data.masking import IGNORE
 from fasthugs.errors import FasthugsError
-from fasthugs.folders import PathLike, check_not_input
+from fasthugs.folders import PathLike
 from fasthugs.hub import Hub, checkpoint_at, located
 from fasthugs.model.saving.card import base_model
 from fasthugs.model.wrapper import WrappedModel
@@ -104,7 +104,6 @@ class Distillation(MaskedModelling):
         return [checkpoint_at(self.source)]
 
     def export(self, model: WrappedModel, dls: DataLoaders, path: PathLike, facts: Mapping[str, object]) -> Path:
-        check_not_input(path, self.inputs())
         is_public = self.frozen and base_model(self.teacher) == self.source  # a card names no folder
         entries = self.config_entries() | {"teacher": self.source if is_public else "an unpublished model"}
         return super().export(model, dls, path, {**facts, **entries})

@@ -13,8 +13,9 @@ import numpy as np
 import pandas as pd
 
 from fasthugs.data.interpreting import display_table
-from fasthugs.errors import FasthugsError
+from fasthugs.errors import FasthugsError, printable
 from fasthugs.signatures import takes
+from fasthugs.train.callbacks import overriding
 
 # %% ../../nbs/objectives/interpretation.ipynb #c389f430
 with warnings.catch_warnings():
@@ -42,7 +43,12 @@ class ClassificationInterpretation(interpret.ClassificationInterpretation):
     def print_classification_report(self) -> None:
         "Precision, recall and F1 of each class."
         self.confusion_matrix()  # which refuses other kinds of label
-        super().print_classification_report()
+        with overriding(self, vocab=type(self.vocab)(map(printable, self.vocab))):
+            super().print_classification_report()
+
+    def show_results(self, idxs: int | list[int], **kwargs: object) -> None:
+        "Show the texts with these numbers, or for a tagger the words, with their answers and predictions."
+        display_table(self.learn.results(self.dl).iloc[np.atleast_1d(idxs)])
 
     @takes(interpret.ClassificationInterpretation.plot_confusion_matrix)
     def plot_confusion_matrix(self, *args: object, **kwargs: object) -> None:

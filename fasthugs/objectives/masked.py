@@ -51,7 +51,25 @@ def _refuse_row_options(options: dict[str, object]) -> None:
         )
 
 # %% ../../nbs/objectives/masked.ipynb #eeeb53ee
-_NOT_FOR_TESTS = (*names(MaskOptions), "valid", "valid_pct", "valid_seed", "dedupe", "allow_overlap", "weights")
+def embedder_error(name: str) -> FasthugsError:
+    "Masked training changes the states that a sentence-transformers model pools, and its vectors become far worse."
+    return FasthugsError(
+        f"{name} is an embedding model, and masked training would spoil its embeddings; adapt the model that it was "
+        "made from and then train that on pairs with sentence-transformers, or set plain_encoder (--plain-encoder) "
+        "to train this one and export it without its pooling."
+    )
+
+
+_NOT_FOR_TESTS = (
+    *names(MaskOptions),
+    "valid",
+    "valid_pct",
+    "valid_seed",
+    "parts",
+    "dedupe",
+    "allow_overlap",
+    "weights",
+)
 
 # %% ../../nbs/objectives/masked.ipynb #89ce357d
 class MLMLearner(EncoderLearner):
@@ -59,6 +77,16 @@ class MLMLearner(EncoderLearner):
 
     def _default_objective(self) -> Objective:
         return MaskedModelling()
+
+    @takes(EncoderLearner.fit)
+    def fit(self, n_epoch: int, *args: Any, **kwargs: Any) -> None:
+        """fastai's `fit`.
+
+        >>> learn.fit(1, lr=5e-5)
+        """
+        if self.model.origin.spare_files:
+            raise embedder_error(self.model.origin.name)
+        super().fit(n_epoch, *args, **kwargs)
 
     @takes(RunSettings)
     def pretrain(self, out: PathLike, cbs: Callbacks = None, **kwargs: object) -> TrainingState:
@@ -77,12 +105,12 @@ class MLMLearner(EncoderLearner):
         return held_out_loader(self.dls, source, **kwargs)
 
     @takes(DataOptions, but=_NOT_FOR_TESTS)
-    def test(self, source: object, **kwargs: object) -> L:
-        """Like `validate`, on any `source`. Options that you do not give are those of the validation set.
+    def test(self, source: object, allow_overlap: bool = False, **kwargs: object) -> L:
+        """Like `validate`, on what is new to the model in `source`. Options are by default the validation set's.
 
         >>> loss, accuracy, perplexity = learn.test("held-out.csv", text_col="abstract")
         """
-        return super().test(source, **kwargs)
+        return super().test(source, allow_overlap, **kwargs)
 
     def get_preds(  # type: ignore[override]
         self,
@@ -171,6 +199,7 @@ def mlm_learner(
     teacher_weight: float = 1.0,  # the weight of the teacher's loss, where the masked loss has 1
     teacher_temperature: float = 1.0,  # above 1, the teacher's less likely tokens count for more
     recipe: int | None = None,  # for a preset; 1 gives the first weights and the schedule of release 0.1.0
+    plain_encoder: bool = False,  # train a sentence-transformers checkpoint, which then is no embedder any more
     **learner_kwargs: Any,  # for fastai's `Learner`
 ) -> MLMLearner:
     """A learner for the masked language model `model` on `dls`.
@@ -187,4 +216,7 @@ def mlm_learner(
     objective = masked_objective(teacher, teacher_weight, teacher_temperature, hub)
     check_whole(RECIPES[0], RECIPES[-1], recipe=recipe)
     objective.recipe = recipe or objective.recipe
-    return build_learner(MLMLearner, dls, objective, model, pretrained, fast, hub, lora, **learner_kwargs)
+    learn = build_learner(MLMLearner, dls, objective, model, pretrained, fast, hub, lora, **learner_kwargs)
+    if plain_encoder and (origin := learn.model.origin).spare_files:
+        origin.spare_files, origin.was_embedder = None, True
+    return learn

@@ -6,11 +6,12 @@
 __all__ = ['TaggerLearner', 'tagger_learner']
 
 # %% ../../nbs/objectives/tagging.ipynb #afb5c707
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain, groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,7 +23,7 @@ from torch import Tensor
 
 from fasthugs.data.display import TaggedRows
 from fasthugs.data.tagged import TaggedDL
-from fasthugs.data.word_rows import WordStore, joined_spans, word_spans
+from fasthugs.data.word_rows import WordStore, joined_spans, word_edges
 from fasthugs.errors import FasthugsError
 from fasthugs.folders import PathLike
 from fasthugs.hub import Hub
@@ -39,8 +40,8 @@ from fasthugs.signatures import takes
 from fasthugs.text.reading.documents import ReadingLog, is_unicode
 from fasthugs.text.reading.options import ReadOptions, TagOptions
 from fasthugs.text.reading.sources import read_source
-from fasthugs.text.reading.tags import Entity, Tags, entity_scores
-from fasthugs.text.vocabulary.vocab import Vocab, digest
+from fasthugs.text.reading.tags import OUTSIDE, Entity, Tags, entity_scores
+from fasthugs.text.vocabulary.vocab import digest
 from fasthugs.train.batch import Batch
 from fasthugs.train.callbacks import Callbacks, LoopCallback
 from fasthugs.train.metrics import TargetAccuracy
@@ -75,16 +76,61 @@ class Tagging(Objective):
         return save_pretrained(model, path, facts, dls.train.max_seq_len)  # the longest rows that it has learnt on
 
 # %% ../../nbs/objectives/tagging.ipynb #b3ccf9d5
-def _store_of(texts: object, options: ReadOptions, vocab: Vocab) -> WordStore:
+class _Passage(NamedTuple):
+    document: int
+    text: str  # of the whole document
+    first: int  # the number of its first word there
+    spans: list[tuple[int, int]]
+
+
+class _Word(NamedTuple):
+    passage: _Passage
+    number: int  # within the document
+    span: tuple[int, int]
+    tag: str
+    probability: float
+
+
+def _texts_and_spans(texts: object, options: ReadOptions) -> Iterator[tuple[str, Iterator]]:
     if isinstance(texts, list | tuple) and texts and all(isinstance(words, list) for words in texts):
         if not all(isinstance(word, str) and is_unicode(word) for words in texts for word in words):
             raise FasthugsError("A list of words holds something that is not text; give strings.")
-        return WordStore(list(map(" ".join, texts)), list(map(joined_spans, texts)), vocab, keep_all=True)
+        yield from ((" ".join(words), iter(joined_spans(words).tolist())) for words in texts)
+        return
     source = texts_as_source(list(texts) if isinstance(texts, tuple) else texts)
-    documents = list(read_source(source, ReadingLog(options, keeps_empty=True)))
-    if len(strings := [document for document in documents if isinstance(document, str)]) < len(documents):
-        raise FasthugsError("A tagger reads single texts, and these are pairs or token ids; give one column of text.")
-    return WordStore(strings, list(map(word_spans, strings)), vocab, keep_all=False)
+    for text in read_source(source, ReadingLog(options, keeps_empty=True)):
+        if not isinstance(text, str):
+            raise FasthugsError(
+                "A tagger reads single texts, and these are pairs or token ids; give one column of text."
+            )
+        yield text, word_edges(text)
+
+
+_PASSAGE_WORDS, _WORDS_AT_ONCE = 5000, 30_000
+
+
+def _passages(texts: object, options: ReadOptions) -> Iterator[list[_Passage]]:
+    "The passages of `texts`, in lists of about equal size."
+    batch, size = [], 0
+    for document, (text, edges) in enumerate(_texts_and_spans(texts, options)):
+        first = 0
+        while spans := list(islice(edges, _PASSAGE_WORDS)):
+            batch.append(_Passage(document, text, first, spans))
+            first, size = first + len(spans), size + len(spans)
+            if size >= _WORDS_AT_ONCE:
+                yield batch
+                batch, size = [], 0
+    yield batch
+
+
+def _entity_rows(words: Iterable[_Word], tags: Tags) -> Iterator[tuple]:
+    "A row for each entity among tagged `words`, which leave out those that are in none."
+    for _, run in groupby(enumerate(words), lambda pair: (pair[1].passage.document, pair[1].number - pair[0])):
+        own = [word for _, word in run]  # neighbours, perhaps from two passages
+        for kind, first, after in tags.spans([word.tag for word in own]):
+            passage, start, end = own[0].passage, own[first].span[0], own[after - 1].span[1]
+            score = np.mean([word.probability for word in own[first:after]])
+            yield passage.document, start, end, passage.text[start:end], kind, score
 
 # %% ../../nbs/objectives/tagging.ipynb #6a5c7d17
 class _GatherWords(LoopCallback):
@@ -132,12 +178,29 @@ class TaggerLearner(EncoderLearner):
         return [word for number in dl.sentence_numbers for word in dl.store.sentences[number].words]
 
     @takes(ReadOptions, TagOptions, but=_NOT_FOR_TAGS)
-    def test(self, source: object, **kwargs: object) -> L:
-        """Like `validate`, on any tagged `source`. It is read as the training data was, unless you say otherwise.
+    def test(self, source: object, allow_overlap: bool = False, **kwargs: object) -> L:
+        """Like `validate`, on what is new to the model in a tagged `source`, which is read as the training data was.
 
         >>> loss, accuracy, precision, recall, f1 = learn.test("test.conll")
         """
-        return super().test(source, **kwargs)
+        return super().test(source, allow_overlap, **kwargs)
+
+    def _tagged_words(self, passages: list[_Passage]) -> Iterator[_Word]:
+        words = [[passage.text[start:end] for start, end in passage.spans] for passage in passages]
+        dl, tags = self.dls.loader_for(store := WordStore(words, self.model.vocab)), self.objective.tags
+        confidence, ids = (part.numpy() for part in self._probabilities(dl).max(1))
+        for number, (passage, own) in enumerate(zip(passages, dl.tags_from(ids))):
+            for at, (span, tag, probability) in enumerate(zip(passage.spans, own, confidence[store.words_of(number)])):
+                if tag != OUTSIDE or not tags.mark_entities:
+                    yield _Word(passage, passage.first + at, span, tag, probability)
+
+    def predict_in_parts(self, texts: object, **kwargs: object) -> Iterator[pd.DataFrame]:
+        "The table of `predict` a part at a time, so that `texts` may be larger than memory."
+        batches = _passages(texts, from_keywords(ReadOptions, kwargs))
+        rows = _entity_rows(chain.from_iterable(map(self._tagged_words, batches)), self.objective.tags)
+        parts = iter(lambda: list(islice(rows, 10_000)), [])
+        for part in chain([next(parts, [])], parts):
+            yield pd.DataFrame(part, columns=["document", "start", "end", "text", "label", "score"])
 
     @takes(ReadOptions, but=["pair_col"])
     def predict(self, texts: object, **kwargs: object) -> pd.DataFrame:
@@ -145,16 +208,7 @@ class TaggerLearner(EncoderLearner):
 
         >>> learn.predict("Mutations in BRCA1 cause breast cancer.")
         """
-        options = from_keywords(ReadOptions, kwargs)
-        dl = self.dls.loader_for(store := _store_of(texts, options, self.model.vocab))
-        confidence, ids = (part.numpy() for part in self._probabilities(dl).max(1))
-        rows = []
-        for number, tags in enumerate(dl.tags_from(ids)):
-            spans, own = store.spans[number], confidence[store.words_of(number)]
-            for kind, first, after in self.objective.tags.spans(tags):
-                start, end = int(spans[first, 0]), int(spans[after - 1, 1])
-                rows.append((number, start, end, store.texts[number][start:end], kind, own[first:after].mean()))
-        return pd.DataFrame(rows, columns=["document", "start", "end", "text", "label", "score"])
+        return pd.concat(self.predict_in_parts(texts, **kwargs), ignore_index=True)
 
     def results(self, dl: TaggedDL | None = None) -> pd.DataFrame:
         "A row for each word of the validation set or of `dl`, with the right `answer` and the predicted `tag`."

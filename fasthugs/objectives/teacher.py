@@ -11,13 +11,14 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
+from transformers import AutoModel
 
 from fasthugs.errors import FasthugsError
 from fasthugs.folders import PathLike
 from fasthugs.hub import Hub, checkpoint_at, members_of, without_load_report
 from fasthugs.model.ensemble import Ensemble
 from fasthugs.model.heads import load_with_head
-from fasthugs.model.loading import Origin, hash_of_weights
+from fasthugs.model.loading import LOADING, Origin, hash_of_weights
 from fasthugs.model.stock import StockModel
 from fasthugs.model.targets import Targets
 from fasthugs.model.wrapper import WrappedModel
@@ -26,6 +27,13 @@ from fasthugs.text.vocabulary.trim import ids_before_trimming
 from fasthugs.text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/objectives/teacher.ipynb #790702e0
+def _detects_replacements(name: str, hub: Hub) -> bool:
+    "Whether a DeBERTa has the head of version 3. Only the bare encoder reports it as unused."
+    with without_load_report():
+        unused = hub.load(AutoModel, name, "model", **LOADING)[1]["unexpected_keys"]
+    return any(key.startswith("mask_predictions.") for key in unused)
+
+
 class _TrainedHead(MaskedHead):
     def from_checkpoint(self, name: str, hub: Hub) -> tuple[StockModel, Origin]:
         with without_load_report():
@@ -34,6 +42,11 @@ class _TrainedHead(MaskedHead):
             raise FasthugsError(
                 f"The teacher {name} lacks weights of a masked language model, such as {missing[0]}, so its guesses "
                 "would be random; give one that was saved with its head for masked tokens."
+            )
+        if hf_model.config.model_type == "deberta-v2" and _detects_replacements(name, hub):
+            raise FasthugsError(
+                f"The teacher {name} was trained to detect replaced tokens, and its head for masked ones never was; "
+                "give a masked language model."
             )
         return hf_model, Origin(name, True, hub.revision, hash_of_weights(hf_model, set()))
 

@@ -14,10 +14,10 @@ from fasttransform import Pipeline
 
 from fasthugs.data.corpus import Corpus
 from fasthugs.data.loader import ShuffledSortedDL
-from fasthugs.data.randomness import derive
 from fasthugs.data.windows import Store
 from fasthugs.errors import FasthugsError
 from fasthugs.learner.helpers import ValidationBar
+from fasthugs.text.randomness import derive
 from fasthugs.train.predictions import GatherLosses
 
 if TYPE_CHECKING:

@@ -18,6 +18,7 @@ from fasthugs.model.wrapper import WrappedModel
 from fasthugs.progress import progress_bar
 from fasthugs.text.storage.store import MemoryStore
 from fasthugs.text.vocabulary.ragged import Ragged
+from fasthugs.text.vocabulary.vocab import Vocab
 from fasthugs.text.vocabulary.words import WordFinder
 
 # %% ../../nbs/probes/likelihood.ipynb #cd3b0a7a
@@ -86,6 +87,12 @@ def score_rows(
     return np.bincount(owners, scores, len(rows)), np.bincount(owners, minlength=len(rows))
 
 # %% ../../nbs/probes/likelihood.ipynb #6ade6333
+def unknown_counts(documents: Ragged, vocab: Vocab) -> np.ndarray:
+    "How many unknown tokens each document has. They are never scored, so they would seem to cost nothing."
+    owners = np.arange(len(documents)).repeat(documents.lengths)
+    return np.bincount(owners[documents.ids == vocab.tok.unk_token_id], minlength=len(documents))
+
+
 def score_documents(
     model: WrappedModel,
     documents: Ragged,  # without the special tokens around them

@@ -14,7 +14,7 @@ from fasthugs.data.loader import default_length
 from fasthugs.errors import FasthugsError
 from fasthugs.model.wrapper import WrappedModel
 from fasthugs.probes.base import Probe, column
-from fasthugs.probes.likelihood import score_documents
+from fasthugs.probes.likelihood import score_documents, unknown_counts
 from fasthugs.probes.options import ProbeOptions
 from fasthugs.text.reading.options import Column, ReadOptions
 from fasthugs.text.vocabulary.ragged import Ragged
@@ -50,12 +50,13 @@ class Pairs(Probe):
             distinct: dict[tuple[int, ...], int] = {}
             numbers = np.array([distinct.setdefault(tuple(row.tolist()), len(distinct)) for row in rows])
             scores = score_documents(model, Ragged.of(list(distinct)), length, words=words)[0][numbers]
-            right.append(scores[::2] > scores[1::2])
+            is_fair = np.equal(*unknown_counts(rows, vocab).reshape(-1, 2).T)
+            right.append((scores[::2] > scores[1::2]) & is_fair)
             same += int((numbers[::2] == numbers[1::2]).sum())
-            unknown += sum(vocab.tok.unk_token_id in row for row in rows)
+            unknown += int((~is_fair).sum())
             too_long += int((rows.lengths + vocab.frame.size() > length).sum())
         name = vocab.name or "this model"
         self.notice(same, f"pair(s) are the same to the tokenizer of {name}, and count as wrong")
-        self.notice(unknown, f"sentence(s) have tokens unknown to {name}, which add nothing to their score")
+        self.notice(unknown, f"pair(s) differ in a word that is unknown to {name}, and count as wrong")
         self.notice(too_long, f"sentence(s) have more than {length} tokens, and were scored window by window")
         return {"pairs_accuracy": np.concatenate(right).astype(float)}

@@ -23,7 +23,7 @@ from fasthugs.probes.embedding import Embedder
 from fasthugs.probes.options import ProbeOptions
 from fasthugs.progress import progress_bar
 from fasthugs.text.reading.options import Column, ReadOptions
-from fasthugs.text.storage.store import document_hash
+from fasthugs.text.split import document_hash
 
 # %% ../../nbs/probes/retrieval.ipynb #962c5d90
 T = TypeVar("T")

@@ -65,13 +65,15 @@ def _given_in_python(learn: "EncoderLearner") -> list[str]:
     return [name for name, is_given in found.items() if is_given]
 
 # %% ../../nbs/runs/config.ipynb #d4e1a963
-def _hub_entries(data: list[str] | None, valid: list[str] | None) -> dict[str, object]:
+def _hub_entries(config: dict) -> dict[str, object]:
     "The keys that name a Hub dataset, if the data came from one."
-    if not data or not (origin := origin_of(data[-1])):
+    if not (data := config["data"]) or not (origin := origin_of(data[-1])):
         return {}
     entries = {"data": data[:-1], **asdict(origin)}
-    if valid and len(valid) == 1 and (other := origin_of(valid[0])) and replace(other, split=origin.split) == origin:
-        entries |= {"valid": None, "valid_split": other.split}
+    for side in ("valid", "test"):
+        other = isinstance(files := config.get(side), list) and len(files) == 1 and origin_of(files[0])
+        if other and replace(other, split=origin.split) == origin:
+            entries |= {side: None, f"{side}_split": other.split}
     return entries
 
 # %% ../../nbs/runs/config.ipynb #5126531c
@@ -92,6 +94,7 @@ def resolved_config(learn: "EncoderLearner", settings: RunSettings) -> dict[str,
         "model": origin.name if preset_named(origin.name) else located(origin.name),
         "scratch": not origin.pretrained,
         "recipe": origin.recipe,
+        "plain_encoder": origin.was_embedder or None,
         "fast": learn.model.fast,
         "lora": learn.model.lora,
         "revision": origin.revision,
@@ -107,9 +110,11 @@ def resolved_config(learn: "EncoderLearner", settings: RunSettings) -> dict[str,
         **vars(settings),
         "overwrite": None,  # a permission for one start
     }
-    if options.valid is None and getattr(getattr(dl.dataset, "documents", None), "held_out", None):
-        config["valid"] = ...
-    config |= _hub_entries(config["data"], options.valid)
+    for side in ("valid", "test"):
+        is_named = getattr(getattr(dl.dataset, "documents", None), side, None)
+        if is_named and not config.get(side) and not (side == "valid" and learn.dls.is_in_parts):
+            config[side] = ...
+    config |= _hub_entries(config)
     config |= dict.fromkeys(_given_in_python(learn), ...)
     return {name: _as_builtin(value) for name, value in config.items()}
 

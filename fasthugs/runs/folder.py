@@ -13,14 +13,18 @@ from fastai.learner import Recorder
 
 from ..adapters import has_adapters
 from ..errors import FasthugsError
-from ..folders import marker, replace_text, write_json
+from ..folders import marker, replace_file, write_json
 from ..hub import last_export
+from ..model.replacing import check_replaceable
 from ..model.saving.card import library_versions
 from .checkpoints import CheckpointFolder
 from .config import EARLIER_TRAINING, config_text, is_plain
 from .reports.log_files import read_metrics
 from .reports.plots import WATCHED
 from .reports.results import data_for_card, results_for_card
+from .seen import seen_by_learner, spoilt, write_seen
+from .settings import RunSettings
+from .start import keep_start
 from ..train.callbacks import RunCallback
 from ..train.order import Order
 from ..train.recipe import inherited_recipe
@@ -65,20 +69,33 @@ class RunFolder(RunCallback):
 
     order = Order.FOLDER
 
-    def __init__(self, folder: Path, resolved: dict[str, object]) -> None:
-        self.folder, self.resolved = folder, resolved
+    def __init__(self, folder: Path, resolved: dict[str, object], asked: RunSettings) -> None:
+        self.folder, self.resolved, self.asked = folder, resolved, asked
+
+    @property
+    def validation_flatters(self) -> bool:
+        "Whether the validation figures are a score that has chosen the weights."
+        return self.asked.chooses_by_validation and self.learn.dls.train.is_labelled
+
+    def _check_model(self) -> None:
+        if not self.asked.overwrite:
+            check_replaceable(self.folder / "model", ["a run", None], "move it away, or set overwrite (--overwrite)")
 
     def before_fit(self) -> None:
         learn = self.learn
+        learn.ranks.lead(self._check_model)
         if learn.ranks.rank:
             return
         learn.live.seconds_to_finish["export"] = 0.5 + learn.live.seconds_to_finish["checkpoint"] / 2
         foreign = [cb for cb in learn.cbs if not type(cb).__module__.startswith("fasthugs.")]
         if any(not isinstance(cb, TrainEvalCallback | Recorder) for cb in foreign):
             self.resolved["callbacks"] = ...
-        replace_text(self.folder / "config.yml", config_text(self.resolved))
+        replace_file(self.folder / "config.yml", config_text(self.resolved))
         export = last_export(self.folder)
         self._write_marker(export if export.get("step", 0) <= learn.state.step else {})  # else being overwritten
+        write_seen(learn, self.folder, self.validation_flatters)
+        if not learn.state.step:
+            keep_start(learn, self.folder)
         train = learn.dls.train
         trained, total = (learn.hf_model.num_parameters(only_trainable) for only_trainable in (True, False))
         counts = f"{total:,}" if trained == total else f"{trained:,} of {total:,}"
@@ -94,6 +111,10 @@ class RunFolder(RunCallback):
                 f"Using the settings that this model was trained with: {', '.join(kept)}. "
                 "Give a setting yourself to override it."
             )
+        if getattr(learn.dls, "is_in_parts", False):
+            learn.say(
+                "Training on the data's train part alone; parts=False (--no-parts) trains on its other parts too."
+            )
         for remark in train.remarks():
             learn.say(remark)
 
@@ -107,6 +128,19 @@ class RunFolder(RunCallback):
     def load_state_dict(self, saved: dict[str, object]) -> None:
         self.resolved.pop(EARLIER_TRAINING, None)  # what counts is the first start
         self.resolved |= {EARLIER_TRAINING: ...} if saved.get("trained_before") else {}
+
+    def _results(self, step: int) -> dict[str, object]:
+        "The card's figures for the weights of `step`."
+        learn, state, log = self.learn, self.learn.state, self.folder / "metrics.jsonl"
+        from_log = results_for_card(read_metrics(log), step) if learn.ranks.rank == 0 and log.exists() else {}
+        if not self.validation_flatters:
+            figures = state.best_metrics if step == state.best_step else state.metrics
+            return {name: value for name, value in figures.items() if not name.startswith(WATCHED)} | from_log
+        tests = [dl.without(spoilt(seen_by_learner(learn), True)) for dl in learn.dls.loaders[2:]]
+        figures = learn.measure(tests[0]) if tests and len(tests[0]) else {}
+        return from_log | {
+            "results": {"on the test set": {name.removeprefix("valid_"): figures[name] for name in figures}}
+        }
 
     def after_fit(self) -> None:
         learn, state = self.learn, self.learn.state
@@ -124,17 +158,17 @@ class RunFolder(RunCallback):
                 if self.resolved.get(name) is not None and is_plain(self.resolved[name])
             }
             learn.facts |= {"steps": state.step, "tokens": state.tokens, "weights from step": step}
-            figures = state.best_metrics if step == state.best_step else state.metrics
-            learn.facts |= {name: value for name, value in figures.items() if not name.startswith(WATCHED)}
-            learn.facts |= data_for_card(learn.dls)
-            if learn.ranks.rank == 0 and (log := self.folder / "metrics.jsonl").exists():
-                learn.facts |= results_for_card(read_metrics(log), step)
+            learn.facts |= self._results(step) | data_for_card(learn.dls)
             export = {"step": state.step, "weights_step": step}
             is_written = learn.live.was_finished and last_export(self.folder) == export
             if not is_written and learn.ranks.rank == 0:  # else it may hold the user's edits
-                learn.save_pretrained(self.folder / "model")
+                self._check_model()
+                facts = learn.facts | {"written by": "a run"}
+                learn.objective.export(learn.model, learn.dls, self.folder / "model", facts)
                 if has_adapters(learn.hf_model):
                     learn.save_adapter(self.folder / "adapter")
                 self._write_marker(export)
+            if learn.live.was_finished and learn.ranks.rank == 0:  # an earlier release kept no record
+                write_seen(learn, self.folder, self.validation_flatters)
             ending += f" The model is in {self.folder / 'model'}."
         learn.say(ending if state.finished else f"{ending} Run the same command or cell again to resume.")

@@ -15,8 +15,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 from fastai.callback.schedule import ParamScheduler
+from fastai.callback.training import GradientClip
 from fastai.data.core import DataLoaders
 
+from .. import migrate
 from ..data.loader import ShuffledSortedDL
 from ..errors import FasthugsError
 from ..model.saving.description import fixed_sample
@@ -115,20 +117,28 @@ def _data(dls: DataLoaders) -> dict[str, object]:
     }
 
 # %% ../../nbs/runs/identity.ipynb #1f60fa28
+_CONFIG, _COMPUTES = (
+    "the config's ",
+    r"_eps$|_act$|activation(_function)?$|^rope_|^layer_types|^local_attention|_pooling$",
+)
+
+
 def _model(model: WrappedModel) -> dict[str, object]:
     config = model.hf_model.config
-    # Not the whole config, which gains and loses keys from one transformers to the next.
-    chosen = {name: value for name, value in config.to_dict().items() if "dropout" in name and value}
+    entries = config.to_dict()
+    chosen = {name: value for name, value in entries.items() if "dropout" in name and value}
     shapes = sorted((name, list(p.shape)) for name, p in model.hf_model.named_parameters())
     frozen = [name for name, p in model.hf_model.named_parameters() if not p.requires_grad]
     return {
         "model": digest([config.model_type, getattr(config, "num_attention_heads", None), shapes]),
         "starting model": model.origin.weights_hash,
+        "starting weights": model.origin.start_hash,
         "frozen layers": digest(frozen),
         "dropout": chosen,
         "recipe": model.origin.recipe,
         "lora": model.lora,
         "fixed weights": fixed_sample(model),
+        **{_CONFIG + name: _described(value, 0) for name, value in entries.items() if re.search(_COMPUTES, name)},
     }
 
 
@@ -155,7 +165,8 @@ def _training(learn: "EncoderLearner") -> dict[str, object]:
         "loss's arguments": arguments_of(learn.loss_func),
         "label_smoothing": getattr(learn.loss_func, "label_smoothing", 0.0),
     }
-    settings |= {"prune": None}  # so that switching it on counts as a change too
+    settings |= {"prune": None, "split": learn.split_rule}
+    settings["fastai's callbacks"] = [_described(cb, 1) for cb in learn.cbs if isinstance(cb, GradientClip)]
     for cb in learn.cbs:
         if isinstance(cb, RunCallback):
             settings |= cb.settings()
@@ -165,6 +176,8 @@ def _training(learn: "EncoderLearner") -> dict[str, object]:
                 for name, curve in cb.scheds.items()
             }
             settings |= {"epochs": learn.n_epoch} | {f"{name} schedule": curve for name, curve in curves.items()}
+    if "schedule" in settings and not learn.live.length:  # it is spread over the fit
+        settings["epochs of the schedule"] = learn.n_epoch
     return settings
 
 
@@ -178,17 +191,24 @@ def _change(name: str, was: object, now: object) -> str:
     return f"the {name}" if is_hash else f"{name} (was {was}, now {now})"
 
 
+_NOT_SET = "not set"
+
+
 def check_same_run(saved: dict[str, object], current: dict[str, object], folder: object) -> None:
-    "Refuse to resume, naming what changed. A setting that a later release adds is not held against an older run."
-    changed = [name for name in saved if saved[name] != current.get(name)]
-    if None in (saved.get("starting model"), current.get("starting model")):  # built by the user, so unknown
-        changed = [name for name in changed if name != "starting model"]
+    "Refuse to resume, naming what changed."
+    saved = migrate.identity(saved, current)
+    both = {name: (saved.get(name, _NOT_SET), current.get(name, _NOT_SET)) for name in saved | current}
+    changed = {name: pair for name, pair in both.items() if pair[0] != pair[1]}
+    changed = {name: pair for name, pair in changed.items() if not (name.startswith(_CONFIG) and _NOT_SET in pair)}
+    if None in changed.get("starting model", ()):  # built by the user, and known by its weights alone
+        del changed["starting model"]
+    elif "starting model" in changed:
+        changed.pop("starting weights", None)  # which would say the same again
     if changed:
-        listed = ", ".join(_change(name, saved[name], current.get(name)) for name in changed)
-        mend = "change them back, or use a new folder"
-        if "training data" in changed and "objective" not in saved:
-            mend += (
-                ". If your files have not changed, fasthugs 0.1.0 misread them; "
-                "find the token store that it made with `fasthugs cache list`, and give that as the data"
-            )
+        listed, mend = (
+            ", ".join(_change(name, *pair) for name, pair in changed.items()),
+            "change them back, or use a new folder",
+        )
+        if "training data" in changed and migrate.is_old(saved):
+            mend += migrate.MISREAD
         raise FasthugsError(f"The run in {folder} cannot be resumed, because these changed: {listed}; {mend}.")

@@ -107,6 +107,11 @@ class RunLength(RunCallback):
             self.learn.update_clock()
             self.learn.state.stop_reason = self.learn.state.stop_reason or self._reason()
 
+    def after_fit(self) -> None:
+        state = self.learn.state  # by the clock, the first step is at the foot of the warm-up
+        if state.stop_reason == "time" and state.step - self.first_step < 2 and not self.learn.live.was_finished:
+            raise FasthugsError("The time_limit left room for only one step, which has learnt nothing; raise it.")
+
     def state_dict(self) -> dict[str, Any]:
         return {"goal": self.goal, "begun": self.begun}
 

@@ -10,12 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fasthugs import migrate
 from fasthugs.devices.choice import choose_precision
 from fasthugs.runs.applying import OPT_FUNCS
-from fasthugs.runs.checkpoints import CheckpointFolder
-from fasthugs.runs.earlier import as_it_began
+from fasthugs.runs.checkpoints import CheckpointFolder, with_its_split
 from fasthugs.runs.planning.batch_size import with_batch_size
 from fasthugs.runs.planning.learning_rate import found_lr
+from fasthugs.runs.reports.tracking import saved_settings
 from fasthugs.runs.settings import CONTINUED, FROM_SCRATCH, RunSettings, in_seconds
 from fasthugs.train.recipe import inherited_recipe
 
@@ -28,11 +29,14 @@ def _with_defaults(learn: "EncoderLearner", settings: RunSettings) -> RunSetting
     defaults = {"epochs": 1} | learn.objective.defaults(learn.model, learn.dls)
     if settings.steps or settings.time_limit:
         del defaults["epochs"]
-    if settings.accumulate > 1:
+    if settings.accumulate:
         defaults.pop("accumulate_tokens", None)
     usual = CONTINUED if learn.model.origin.pretrained else FROM_SCRATCH
     inherited = inherited_recipe(learn.model, learn.objective.command)
     settings = settings.with_defaults(**defaults).with_defaults(
+        accumulate=1,
+        # A score from the texts that chose the weights would flatter them.
+        restore_best=bool(settings.patience or not learn.dls.train.is_labelled or learn.dls.loaders[2:]),
         lr=learn.lr,
         wd=learn.wd,
         label_smoothing=getattr(learn.loss_func, "label_smoothing", None),
@@ -51,11 +55,21 @@ def _with_defaults(learn: "EncoderLearner", settings: RunSettings) -> RunSetting
     )
 
 # %% ../../nbs/runs/resolving.ipynb #eed9542c
+def _as_it_began(learn: "EncoderLearner", settings: RunSettings, folder: Path) -> RunSettings:
+    "Keep an old run's defaults, and any run's batches in a step, which other ranks have to share out anew."
+    if migrate.is_old(began := with_its_split(learn, folder)):
+        settings = migrate.as_it_began(learn, settings, began, learn.ranks.lead(lambda: saved_settings(folder)))
+    step = learn.ranks.lead(CheckpointFolder(folder).glance).get("callbacks", {}).get("token_accumulation")
+    if step and not (began.get("accumulate_tokens") or learn.dls.train.finds_max_tokens):
+        settings = settings.with_defaults(accumulate=step["batches"] * step["ranks"] // learn.ranks.size or 1)
+    return settings
+
+
 def resolved_settings(
     learn: "EncoderLearner", settings: RunSettings, folder: Path | None, writes: bool = True
 ) -> RunSettings:
     "`settings` with nothing left open, for the run in `folder`. Only if it `writes` is a plot left there."
-    settings = _with_defaults(learn, as_it_began(learn, settings, folder) if folder else settings)
+    settings = _with_defaults(learn, _as_it_began(learn, settings, folder) if folder else settings)
     finds_size, finds_lr = learn.dls.train.finds_max_tokens, settings.lr == "find"
     if not (finds_size or finds_lr) or not len(learn.dls.train):  # `fit` says what is wrong with an empty loader
         return settings

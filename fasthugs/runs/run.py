@@ -8,6 +8,7 @@ __all__ = ['run']
 # %% ../../nbs/runs/run.ipynb #b85015a4
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,16 +21,15 @@ from fastcore.foundation import L
 
 from ..adapters import has_adapters, unwrapped
 from ..data.loader import ShuffledSortedDL
-from ..data.randomness import derive
 from ..devices.choice import choose_device
 from ..devices.hogwild import Hogwild
 from ..devices.precision import MixedPrecision
-from ..errors import FasthugsError, warn
+from ..errors import FasthugsError
 from ..folders import PathLike, check_not_input, check_ours
 from ..probes.base import Probe
 from ..progress import in_notebook
 from .applying import apply_settings
-from .checkpoints import Checkpointing
+from .checkpoints import CheckpointFolder, Checkpointing
 from .config import resolved_config
 from .folder import RunFolder, check_model_is_safe
 from .generators import seeded
@@ -38,10 +38,13 @@ from .reports.epochs import ValidationsAsEpochs
 from .reports.logs import RunLog
 from .reports.notebook import NotebookReport
 from .resolving import resolved_settings
+from .seen import hold_apart
 from .settings import RunSettings
 from .splitting import in_first_batches
+from .start import back_to_start
 from .stopping import StopOnSignal, ValidateEvery
 from .watching import watched_loaders, watched_probes, watched_sources, with_absolute_paths
+from ..text.randomness import derive
 from ..train.callbacks import Callbacks, RunCallback
 from ..train.pruning import MagnitudePruning
 from ..train.recipe import recipe_of_run
@@ -57,7 +60,7 @@ def _callbacks(
 ) -> list[RunCallback]:
     "The callbacks that carry out `settings`."
     return [
-        TokenAccumulation(settings.accumulate, settings.accumulate_tokens),
+        TokenAccumulation(settings.accumulate or 1, settings.accumulate_tokens),
         MixedPrecision(settings.precision),
         SafeStep(settings.clip),
         Schedule(settings.schedule or "linear", settings.warmup or 0),
@@ -66,7 +69,7 @@ def _callbacks(
         RunLength(settings.steps, settings.epochs, settings.time_limit),
         StopOnSignal(),
         RunLog(out, settings.train_metrics, settings.tensorboard, settings.report_to),
-        Checkpointing(out, settings.save_every, settings.save_minutes, settings.keep, settings.restore_best),
+        Checkpointing(out, settings.save_every, settings.save_minutes, settings.keep, bool(settings.restore_best)),
         *([MagnitudePruning(settings.prune)] if settings.prune else []),
         *([Hogwild(settings.hogwild)] if settings.hogwild else []),
     ]
@@ -79,18 +82,15 @@ def _superseded(cbs: list[Callback], ours: list[RunCallback]) -> list[Callback]:
             "LRFinder cannot be used in a run, because it sets the learning rate and then undoes its steps; "
             "call learn.lr_find() before the run."
         )
-    if any(isinstance(cb, ParamScheduler) and "lr" in cb.scheds for cb in cbs):
-        warn(
-            "A run's schedule sets lr at each step, so the lr of your ParamScheduler has no effect; "
-            "use the settings schedule and warmup instead."
-        )
-    found = [cb for cb in cbs if isinstance(cb, (ReduceLROnPlateau, ProgressCallback, *map(type, ours)))]
-    if named := [type(cb).__name__ for cb in found if not isinstance(cb, ProgressCallback | MixedPrecision)]:
-        warn(
-            "A run has its own callbacks for the learning rate, stepping, logging and saving, "
-            f"so it ignores {', '.join(named)}; use the run's settings instead."
-        )
-    return found
+    taken_over = (ProgressCallback, MixedPrecision)
+    for cb in cbs:
+        sets_lr = isinstance(cb, ReduceLROnPlateau) or (isinstance(cb, ParamScheduler) and "lr" in cb.scheds)
+        if sets_lr or (isinstance(cb, tuple(map(type, ours))) and not isinstance(cb, taken_over)):
+            raise FasthugsError(
+                "A run has its own callbacks for the learning rate, stepping, logging and saving, so "
+                f"{type(cb).__name__} would have no effect; use the run's settings instead, or learn.fit."
+            )
+    return [cb for cb in cbs if isinstance(cb, taken_over)]
 
 # %% ../../nbs/runs/run.ipynb #4955adb2
 def run(learn: "EncoderLearner", out: PathLike, settings: RunSettings, cbs: Callbacks = None) -> None:
@@ -114,18 +114,25 @@ def run(learn: "EncoderLearner", out: PathLike, settings: RunSettings, cbs: Call
         learn.dls.to(choose_device(settings.device))
     learn.place_model()
     probes = watched_probes(learn, settings)
+    extra = [cb() if isinstance(cb, type) else cb for cb in L(cbs)]
+    if settings.precision == "auto":
+        settings = replace(
+            settings, precision=next((cb.precision for cb in extra if isinstance(cb, MixedPrecision)), "auto")
+        )
+    back_to_start(learn, folder, began := learn.ranks.lead(CheckpointFolder(folder).identity))
     settings = resolved_settings(learn, settings, folder)
     watched, resolved = watched_loaders(learn, sources), resolved_config(learn, settings)
+    hold_apart(learn, watched.values(), folder if began else None)
+    learn.last_run = folder.absolute()
     learn.model.recipe = None if has_adapters(learn.hf_model) else recipe_of_run(resolved)
-    extra = [cb() if isinstance(cb, type) else cb for cb in L(cbs)]
     with ExitStack() as stack:
         settings = stack.enter_context(in_first_batches(learn, settings, folder))
-        ours = [*_callbacks(folder, settings, watched, probes), RunFolder(folder, resolved)]
+        ours = [*_callbacks(folder, settings, watched, probes), RunFolder(folder, resolved, settings)]
         ours += [NotebookReport(folder)] if in_notebook() and learn.ranks.rank == 0 else []
         set_aside = _superseded([*learn.cbs, *extra], ours)
         stack.enter_context(learn.removed_cbs([cb for cb in set_aside if cb in learn.cbs]))
         stack.enter_context(learn.no_logging())
-        stack.enter_context(seeded(derive(train.seed, "dropout", train.passes_trained), learn.device))
+        stack.enter_context(seeded(derive(train.seed, "dropout", learn.first_pass), learn.device))
         apply_settings(learn, settings, stack)
         # `RunLength` ends the run; the epochs only have to be enough.
         learn.fit(

@@ -63,7 +63,7 @@ class RunSettings(ProbeOptions):
     train_mlm_probability: float | None = option(
         None, "a mask rate for training alone (default: 0.3 from random weights, unless mlm_probability is given)"
     )
-    accumulate: int = option(1, "batches in a step; at 1, a preset may still set accumulate_tokens")
+    accumulate: int | None = option(None, "batches in a step (default: 1, or enough for a larger preset)")
     accumulate_tokens: int | None = option(
         None, "instead of accumulate: add batches to a step until it has this many tokens"
     )
@@ -72,7 +72,9 @@ class RunSettings(ProbeOptions):
     prune: float | None = option(None, "the share of the layers' weights that is zero by the end")
     eval_every: int | None = option(None, "steps between validations (default: each epoch)")
     patience: int | None = option(None, "stop after this many validations without improvement")
-    restore_best: bool = option(True, "end with the weights that validated best")
+    restore_best: bool | None = option(
+        None, "end with the weights that validated best (default: yes; for labels, only with a test set)"
+    )
     save_every: int | None = option(None, "steps between checkpoints")
     save_minutes: float | None = option(10.0, "minutes between checkpoints")
     keep: int = option(3, "how many of the last checkpoints to keep; the best one is kept too")
@@ -83,7 +85,7 @@ class RunSettings(ProbeOptions):
     compile: bool = option(False, "compile the layers with torch.compile")
     train_metrics: bool = option(True, "log the accuracy of training batches")
     tensorboard: bool = option(False, "also log to TensorBoard, in the run folder")
-    overwrite: bool = option(False, "start over in a folder whose checkpoints are gone, replacing its model")
+    overwrite: bool = option(False, "replace a model/ that was edited, or whose checkpoints are gone")
     watch: object = option(None, "other texts to validate on, each logged as valid_loss_<stem>", list[str])
     report_to: str | Sequence[str] | None = option(None, "trackers to log to: tensorboard, wandb, mlflow", list[str])
 
@@ -103,8 +105,13 @@ class RunSettings(ProbeOptions):
         tracker_names(self.report_to, self.tensorboard)
         if self.time_limit is not None:
             in_seconds(self.time_limit)
-        if self.accumulate > 1 and self.accumulate_tokens:
+        if (self.accumulate or 1) > 1 and self.accumulate_tokens:
             raise FasthugsError("accumulate and accumulate_tokens both set the size of a step; give only one of them.")
+
+    @property
+    def chooses_by_validation(self) -> bool:
+        "Whether the validation set has a say in the final weights."
+        return bool(self.restore_best or self.patience)
 
     def with_defaults(self, **defaults: object) -> "RunSettings":
         "A copy in which each setting that is None takes its value from `defaults`."

@@ -7,7 +7,6 @@ __all__ = ['CHECKPOINT_FORMAT', 'distinct_weights', 'DamagedCheckpointError', 'w
 
 # %% ../../nbs/runs/snapshot.ipynb #d7ca775b
 import json
-import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from ..errors import FasthugsError, first_line
-from ..folders import NewerFormatError, new_folder, read_manifest, write_json
+from ..folders import NewerFormatError, checksum, new_folder, read_manifest, write_json
 
 # %% ../../nbs/runs/snapshot.ipynb #38d82343
 Weights = dict[str, Tensor]
@@ -68,14 +67,6 @@ CHECKPOINT_FORMAT = 1
 class DamagedCheckpointError(FasthugsError):
     "A checkpoint whose files are not what was written."
 
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
-
 # %% ../../nbs/runs/snapshot.ipynb #853ffdb5
 def write_checkpoint(
     folder: Path,
@@ -95,7 +86,7 @@ def write_checkpoint(
         write_json(partial / "state.json", _pack(state, tensors))
         save_file(tensors, partial / "state.safetensors")
         save_file((spare_weights or {}) | weights, partial / "model.safetensors", metadata={"format": "pt"})
-        checksums = {file.name: _checksum(file) for file in sorted(partial.iterdir())}
+        checksums = {file.name: checksum(file) for file in sorted(partial.iterdir())}
         write_json(partial / "manifest.json", {"format": CHECKPOINT_FORMAT, "crc32": checksums})
         for name, content in (files or {}).items():
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
@@ -110,7 +101,7 @@ class Checkpoint:
         try:
             checksums = read_manifest(folder / "manifest.json", CHECKPOINT_FORMAT)["crc32"]
             for name in ("state.json", "state.safetensors", "model.safetensors"):
-                if _checksum(folder / name) != checksums[name]:
+                if checksum(folder / name) != checksums[name]:
                     raise ValueError(f"{name} is cut short or corrupt")
         except (NewerFormatError, PermissionError):
             raise

@@ -34,7 +34,7 @@ def in_first_batches(learn: "EncoderLearner", settings: RunSettings, folder: Pat
     is_smaller = first_size and step and size < first_size
     accumulate = step["batches"] if is_smaller else 1
     if not is_smaller or not (
-        settings.accumulate_tokens or _is_same_step(size, settings.accumulate, first_size * accumulate)
+        settings.accumulate_tokens or _is_same_step(size, settings.accumulate or 1, first_size * accumulate)
     ):
         yield settings
         return

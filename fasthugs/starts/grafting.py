@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fasthugs.data.loader import ShuffledSortedDL
-from fasthugs.data.randomness import derive
 from fasthugs.model.growing import vocabulary_weights
 from fasthugs.model.stock import StockModel
 from fasthugs.objectives.masked_model import MLMModel
@@ -24,6 +23,7 @@ from fasthugs.starts.calibrating import bias_shift, logits_and_answers
 from fasthugs.starts.guessing import Blend, Guesser
 from fasthugs.starts.matching import Match, match_tokens
 from fasthugs.starts.rows import with_rows
+from fasthugs.text.randomness import derive
 from fasthugs.text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/starts/grafting.ipynb #d0e33d6c

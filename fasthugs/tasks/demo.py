@@ -36,7 +36,7 @@ def demo(scratch: bool = False, steps: int = 300, out: PathLike | None = None) -
         f"{'Training a new model on' if scratch else f'Adapting {_MODEL} to'} {len(texts):,} paragraphs of the Python "
         "language reference."
     )
-    tok: Any = train_tokenizer(texts, 2000, "wordpiece", lowercase=True) if scratch else _MODEL
+    tok: Any = train_tokenizer(texts, 2000, "wordpiece", lowercase=True, valid_pct=0.1) if scratch else _MODEL
     with TemporaryDirectory() as temporary:
         dls = MLMDataLoaders.from_texts(
             texts, tok, max_seq_len=128, bs=32, valid_pct=0.1, cache_dir=Path(temporary) / "cache"

@@ -6,7 +6,8 @@
 __all__ = ['measured', 'evaluate', 'compare_models']
 
 # %% ../../nbs/tasks/evaluate.ipynb #3e72fbb3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 from types import NoneType
 from typing import Any
 
@@ -19,19 +20,22 @@ from ..errors import FasthugsError, warn
 from ..folders import PathLike
 from ..hub import Hub
 from ..learner.helpers import ValidationBar
+from ..objectives.masked import MLMLearner
+from ..runs.seen import Seen, seen_by, together, unseen
 from ..signatures import takes
 from .comparing.characters import CharacterLoss
-from .comparing.documents import documents_of
+from .comparing.documents import Documents, documents_of
 from .comparing.figures import figures_of, pseudo_figure
 from .comparing.intervals import with_intervals
 from .comparing.table import as_records, without_intervals
-from .saved import FOR_TRAINING, load_pretrained, remembered_columns
-from .scores import pseudo_perplexity
-from ..text.reading.documents import ReadingLog
+from .saved import FOR_TRAINING, load_pretrained, remembered_columns, trained_length
+from ..text.reading.documents import Document, ReadingLog
 from ..text.reading.labels import Labels
 from ..text.reading.options import Column, LabelOptions
 from ..text.reading.sources import read_source
 from ..text.reading.tags import Tags
+from ..text.split import Keyed, among
+from ..text.storage.store import in_batches
 from ..text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/tasks/evaluate.ipynb #303817e8
@@ -57,7 +61,7 @@ def _vocabs(models: Sequence[PathLike], options: dict[str, Any]) -> list[Vocab]:
     if kinds[0] is not NoneType:
         return []
     options |= next(filter(None, (remembered_columns(each, options) for each in configs)), {})  # one text for all
-    limits = [options.get("max_tokens"), *(vocab.max_length for vocab in vocabs)]
+    limits = [options.get("max_tokens"), *map(trained_length, vocabs)]
     options["max_seq_len"] = options.get("max_seq_len") or default_length(*limits)
     if others := [vocab.name for vocab in vocabs if vocab.fingerprint != vocabs[0].fingerprint]:
         warn(
@@ -67,6 +71,19 @@ def _vocabs(models: Sequence[PathLike], options: dict[str, Any]) -> list[Vocab]:
     return list({vocab.fingerprint: vocab for vocab in vocabs}.values())
 
 # %% ../../nbs/tasks/evaluate.ipynb #a3817a62
+def _not_masked() -> FasthugsError:
+    return FasthugsError("pseudo needs a masked language model; leave it out for a classifier or a tagger.")
+
+
+def _seen(models: Sequence[PathLike], options: dict[str, Any]) -> Seen:
+    return together([] if options.get("allow_overlap") else map(seen_by, models))
+
+
+def _new_documents(documents: Iterable[Document], seen: Seen) -> Iterator[Document]:
+    for batch in in_batches(documents):
+        yield from compress(batch, ~among(Keyed.of(batch), seen["text"]))
+
+
 def _compared(
     models: Sequence[PathLike],
     vocabs: Sequence[Vocab],
@@ -75,26 +92,37 @@ def _compared(
     by: Column | None,
     options: dict[str, Any],
 ) -> pd.DataFrame:
-    documents, figures = None, []
+    documents, figures, seen = None, [], _seen(models, options)
     if pseudo and not vocabs:
-        raise FasthugsError("pseudo needs a masked language model; leave it out for a classifier or a tagger.")
+        raise _not_masked()
     for model in models:
         learn, own = load_pretrained(model, **options), {}
         reading = options_of(learn.dls)
         if not vocabs or learn.model.vocab.fingerprint == vocabs[0].fingerprint:
-            dl = learn.dls.test_dl(source)
+            dl = unseen(learn.dls.test_dl(source), seen)
             documents = documents or documents_of(dl, source, reading, by)
             own = figures_of(learn, dl, documents)
             own |= {"pseudo_perplexity": pseudo_figure(learn, dl, documents)} if pseudo else {}
         assert documents
         if len(vocabs) > 1:
             loss = CharacterLoss(vocabs, options["max_seq_len"], reading.mlm_probability, reading.split_seed)
-            own["bits_per_character"] = loss(learn.model, read_source(source, ReadingLog(reading)), documents)
+            texts = _new_documents(read_source(source, ReadingLog(reading)), seen)
+            own["bits_per_character"] = loss(learn.model, texts, documents)
         figures.append(own)
     assert documents
     return with_intervals(models, figures, documents.groups)
 
 # %% ../../nbs/tasks/evaluate.ipynb #92b9d747
+def _plain(model: PathLike, source: Any, pseudo: bool, seen: Seen, options: dict[str, Any]) -> dict[str, float]:
+    learn = load_pretrained(model, **options)
+    if pseudo and not isinstance(learn, MLMLearner):
+        raise _not_masked()
+    metrics = measured(learn, dl := unseen(learn.dls.test_dl(source), seen))
+    return metrics | (
+        {"pseudo_perplexity": pseudo_figure(learn, dl.new(join=False), Documents()).value} if pseudo else {}
+    )
+
+
 @takes(load_pretrained, BatchOptions, MaskOptions, LabelOptions, Hub, but=FOR_TRAINING)
 def evaluate(
     model: PathLike,
@@ -104,17 +132,15 @@ def evaluate(
     by: Column | None = None,  # add those for each value of this column instead
     **options: Any,
 ) -> dict[str, Any]:
-    """The loss and the metrics of `model` on all of `source`.
+    """The loss and the metrics of `model` on `source`, without any texts that its run trained on.
 
     >>> evaluate("runs/med", "held-out.csv")["loss"]
     """
     if intervals or by is not None:
         [record] = as_records(compare_models([model], source, pseudo=pseudo, intervals=True, by=by, **options))
         return {name: value for name, value in record.items() if name != "model"}
-    check_paths(source := _readable(source) if pseudo else source)
-    learn = load_pretrained(model, **options)
-    metrics = measured(learn, learn.dls.test_dl(source))
-    return metrics | ({"pseudo_perplexity": pseudo_perplexity(learn, source)} if pseudo else {})
+    check_paths(source)
+    return _plain(model, source, pseudo, _seen([model], options), options)
 
 # %% ../../nbs/tasks/evaluate.ipynb #41bc7a27
 @takes(evaluate, BatchOptions, MaskOptions, LabelOptions, Hub, but=FOR_TRAINING)
@@ -131,4 +157,5 @@ def compare_models(models: Sequence[PathLike], source: Any, **options: Any) -> p
         table = _compared(models, vocabs, source, pseudo, by, options)
         return table if intervals else without_intervals(table)
     index = pd.Index(list(map(str, models)), name="model")
-    return pd.DataFrame([evaluate(model, source, pseudo, **options) for model in models], index)
+    seen = _seen(models, options)
+    return pd.DataFrame([_plain(model, source, pseudo, seen, options) for model in models], index)

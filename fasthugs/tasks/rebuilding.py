@@ -80,7 +80,10 @@ def _export_of_adapters(checkpoint: Checkpoint, hub: Hub, export: Path) -> None:
     config, vocab = hub.config(file.parent), Vocab(file.parent, hub)
     stock_class = getattr(transformers, config.architectures[0], transformers.AutoModelForMaskedLM)
     head = MaskedHead() if stock_class.__name__.endswith("MaskedLM") else Head(stock_class, id2label=config.id2label)
-    hf_model, origin = load_with_head(head, base["name"], vocab, hub=replace(hub, revision=base["revision"]))
+    start = checkpoint.folder.resolve().parents[1] / "start"  # which outlasts the run that it came from
+    hf_model, origin = load_with_head(
+        head, start if start.exists() else base["name"], vocab, hub=replace(hub, revision=base["revision"])
+    )
     add_lora(model := head.wrap(hf_model, vocab, origin, fast=True), base["lora"])
     if fixed_sample(model) != base["sample"]:
         raise FasthugsError(f"{base['name']} has changed since")
@@ -91,14 +94,14 @@ def _export_of_adapters(checkpoint: Checkpoint, hub: Hub, export: Path) -> None:
 # %% ../../nbs/tasks/rebuilding.ipynb #1f6d0c39
 def as_stock_folder(folder: Path, hub: Hub) -> Path:
     "An export of the checkpoint in `folder`, made the first time it is asked for."
-    export = cache_folder() / "checkpoints" / digest((folder / "manifest.json").read_bytes().hex())
+    export = cache_folder() / f"model-{digest((folder / 'manifest.json').read_bytes().hex())}"
     write, holds = _export_of_weights, "is from fasthugs 0.1.0 and holds only weights"
     mend = "resume the run, and give a checkpoint that it then writes"
     if (folder / BASE_FILE).exists():
         write, holds, mend = _export_of_adapters, "holds only the adapters", "finish the run, and give its model/"
     with writing_to(export):
         export.parent.mkdir(parents=True, exist_ok=True)
-    with locked(export.with_suffix(".lock")):
+    with locked(export.with_name(f".{export.name}.lock")):
         if not (export / "tokenizer_config.json").exists():
             checkpoint = Checkpoint(folder)
             try:

@@ -15,7 +15,7 @@ import pandas as pd
 from fastcore.imports import in_notebook
 
 from fasthugs.errors import FasthugsError, MissingFileError, printable, warn
-from fasthugs.folders import PathLike, check_not_input, marker, writing_to
+from fasthugs.folders import PathLike, check_not_input, check_writable, marker, replace_file, writing_to
 from fasthugs.hub import checkpoint_at, last_export
 from fasthugs.probes.options import PROBE_FIGURES
 from fasthugs.runs.checkpoints import CheckpointFolder
@@ -93,6 +93,7 @@ def _check_plot(path: Path, folders: Sequence[Path]) -> None:
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise FasthugsError(f"{path} names no kind of picture; end it in .png, .svg or .pdf.")
     check_not_input(path, [folder / "loss.png" for folder in folders])
+    check_writable(path)
     with writing_to(path):
         if path.exists() and CREATOR.encode() not in path.read_bytes():
             raise FasthugsError(f"{path} exists, and fasthugs did not draw it; give another place for the plot.")
@@ -108,7 +109,7 @@ def compared(runs: PathLike | Sequence[PathLike], plot: PathLike | None) -> tupl
     if path:
         with writing_to(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(picture(_curves(logs), path.suffix[1:].lower()))
+        replace_file(path, picture(_curves(logs), path.suffix[1:].lower()))
     elif in_notebook():
         from IPython.display import Image, display
 

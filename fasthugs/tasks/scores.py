@@ -16,7 +16,7 @@ import pandas as pd
 from ..data.labelled import text_columns
 from ..data.recipes import options_of
 from ..errors import FasthugsError
-from ..probes.likelihood import BATCH_TOKENS, score_documents
+from ..probes.likelihood import BATCH_TOKENS, score_documents, unknown_counts
 from ..text.reading.documents import Document, ReadingLog
 from ..text.reading.sources import Texts, read_source
 from ..text.storage.store import in_batches
@@ -25,15 +25,16 @@ from ..text.vocabulary.words import WordFinder
 # %% ../../nbs/tasks/scores.ipynb #ee46ee4e
 def _scored(
     learn: Any, source: object, reading: ReadingLog, within_word: bool
-) -> Iterable[tuple[list[Document], np.ndarray, np.ndarray]]:
-    "Batches of documents, with the sum of the log probabilities and the number of tokens scored for each."
+) -> Iterable[tuple[list[Document], np.ndarray, np.ndarray, np.ndarray]]:
+    "Batches of documents, with the sum of the log probabilities and the numbers of scored and of unknown tokens."
     if not hasattr(learn, "fill_mask"):
         raise FasthugsError("Scoring needs the learner of a masked language model; get one from load_pretrained.")
     learn.place_model()
     model, dl, words = learn.model, learn.dls.valid, WordFinder(learn.model.vocab) if within_word else None
     for documents in in_batches(read_source(source, reading)):
         rows = model.vocab.encode(documents)
-        yield documents, *score_documents(model, rows, dl.max_seq_len, dl.max_tokens or BATCH_TOKENS, words)
+        sums, counts = score_documents(model, rows, dl.max_seq_len, dl.max_tokens or BATCH_TOKENS, words)
+        yield documents, sums, counts, unknown_counts(rows, model.vocab)
 
 # %% ../../nbs/tasks/scores.ipynb #7635f4ca
 def pseudo_log_likelihood(
@@ -47,7 +48,10 @@ def pseudo_log_likelihood(
     """
     source = Texts([texts] if isinstance(texts, str) else texts)
     parts = _scored(learn, source, ReadingLog(keeps_empty=True), within_word)
-    frames = [pd.DataFrame(text_columns(part) | {"tokens": n, "log_likelihood": sums}) for part, sums, n in parts]
+    frames = [  # the model gives no probability to a word that it cannot write
+        pd.DataFrame(text_columns(part) | {"tokens": n, "log_likelihood": np.where(unknown, -np.inf, sums)})
+        for part, sums, n, unknown in parts
+    ]
     return pd.concat(frames or [pd.DataFrame(columns=["text", "tokens", "log_likelihood"])], ignore_index=True)
 
 # %% ../../nbs/tasks/scores.ipynb #ae1eaba0
@@ -57,7 +61,7 @@ def pseudo_perplexity(learn: Any, source: Any, within_word: bool = False) -> flo
     >>> pseudo_perplexity(load_pretrained("runs/med"), "held-out.csv")
     """
     total = tokens = 0.0
-    for _, sums, counts in _scored(learn, source, ReadingLog(options_of(learn.dls)), within_word):
+    for _, sums, counts, _ in _scored(learn, source, ReadingLog(options_of(learn.dls)), within_word):
         total, tokens = total + sums.sum(), tokens + counts.sum()
     if not tokens:
         raise FasthugsError("The source has no token that can be scored; give one with text.")

@@ -29,12 +29,12 @@ def lacks_tokenizer(model: str) -> bool:
     return True
 
 # %% ../../nbs/tasks/scratch.ipynb #ba3bc8ac
-def run_tokenizer(paths: list[str], model: str, run: Path, vocab_size: int | None = None, **reading: Any) -> Any:
+def run_tokenizer(paths: list[str], model: str, run: Path, vocab_size: int | None = None, **options: Any) -> Any:
     "A new tokenizer for `model`, kept in the folder of the `run` so that resuming finds it."
     if any(map(is_store, paths)):
         raise FasthugsError("A prepared store has no text to train a tokenizer on; give the tokenizer that made it.")
     size = vocab_size or (preset.vocab_size if (preset := preset_named(model)) else 32768)
-    return train_tokenizer(Paths(paths), size, keep_in=run / "tokenizer", **reading)
+    return train_tokenizer(Paths(paths), size, keep_in=run / "tokenizer", **options)
 
 # %% ../../nbs/tasks/scratch.ipynb #2c8bca7a
 def with_preset_sizes(model: str, device: torch.device, options: dict[str, Any]) -> dict[str, Any]:

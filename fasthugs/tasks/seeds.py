@@ -6,7 +6,7 @@
 __all__ = ['RunStoppedError', 'train_ensemble', 'compare_classifiers', 'compare_taggers']
 
 # %% ../../nbs/tasks/seeds.ipynb #eb3200ad
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import methodcaller
 from pathlib import Path
@@ -18,7 +18,7 @@ from fastai.data.core import DataLoaders
 
 from ..data.labelled import ClassifierDataLoaders
 from ..data.options import ClassifierOptions, TaggerOptions
-from ..data.recipes import reseeded
+from ..data.recipes import options_of, reseeded
 from ..data.tagged import TaggerDataLoaders
 from ..devices.placement import move_keeping_ties
 from ..errors import FasthugsError
@@ -26,17 +26,20 @@ from ..folders import PathLike, check_not_input, check_ours, claim
 from ..hub import Hub, members_of
 from ..learner.encoder import EncoderLearner
 from ..model.ensemble import Ensemble
+from ..model.replacing import check_replaceable
 from ..objectives.classification import classifier_learner
 from ..objectives.tagging import tagger_learner
 from ..options import check_counts, from_keywords, names
 from ..rank import is_leader
 from ..runs.checkpoints import CheckpointFolder
 from ..runs.folder import replacing_error
+from ..runs.seen import seen_by, seen_by_learner, together, unseen
 from ..runs.settings import RunSettings
 from ..signatures import takes
 from .comparing.documents import Documents
 from .comparing.figures import figures_of
 from .comparing.intervals import Figures, with_intervals
+from ..text.split import DEFAULT_SHARE
 from ..text.writing import write_table
 
 # %% ../../nbs/tasks/seeds.ipynb #069d0c9c
@@ -80,6 +83,8 @@ def train_ensemble(
     seeds = range(dls.train.seed, dls.train.seed + len(members_of(folder / "model")))
     if not settings.get("overwrite") and not all(CheckpointFolder(folder / f"seed-{seed}").steps() for seed in seeds):
         raise replacing_error(folder / "model")
+    if not settings.get("overwrite"):
+        check_replaceable(folder / "model", ["save_pretrained", None], "move it away, or set overwrite (--overwrite)")
     for learn in _finished_runs(make_learner, dls, folder, members, **settings):
         if any(model.hf_model is learn.hf_model for model in models):
             raise FasthugsError(
@@ -90,10 +95,25 @@ def train_ensemble(
         models.append(learn.model)
     learn.model = Ensemble(models)
     learn.place_model()
+    learn.last_run = folder
     learn.say(f"The ensemble is in {learn.save_pretrained(folder / 'model')}.")
     return learn
 
 # %% ../../nbs/tasks/seeds.ipynb #5bfe07d8
+def with_test_set(options: Mapping[str, Any]) -> dict[str, Any]:
+    "The loaders' and the run's `options`, with a test set to report on if validation is to choose the weights."
+    chooses = options.get("restore_best") or options.get("patience")
+    is_needed = chooses and options.get("test") is None and options.get("test_pct") is None
+    return {**options, "test_pct": options.get("valid_pct") or DEFAULT_SHARE} if is_needed else dict(options)
+
+
+def scored_loader(learn: EncoderLearner, others: Sequence[PathLike] = ()) -> Any:
+    "The test set of `learn`, or else its validation set, without what it or the `others` have trained on."
+    dl = learn.dls.valid if learn.dls.test is None else learn.dls.test
+    is_allowed = options_of(learn.dls).allow_overlap
+    return dl if is_allowed else unseen(dl, together([seen_by_learner(learn), *map(seen_by, others)]))
+
+
 def _compared(
     factory: type[ClassifierDataLoaders | TaggerDataLoaders],
     make_learner: Callable[[DataLoaders], EncoderLearner],
@@ -108,18 +128,18 @@ def _compared(
     check_counts(seeds=seeds)
     if isinstance(models, str) or not models or len(set(map(str, models))) < len(models):
         raise FasthugsError("models is not a list of different models; give each name or folder once.")
+    source, test = (list(one) if isinstance(one, Iterator) else one for one in (source, test))  # read for each model
+    options = with_test_set(options | {"test": test})
     data = {name: options.pop(name) for name in (*names(factory.options), *names(Hub)) if name in options}
     from_keywords(RunSettings, options)
-    source, test = (list(one) if isinstance(one, Iterator) else one for one in (source, test))  # read for each model
     loaders = [factory.from_source(source, model, **data) for model in models]  # errors before training
-    held_out = [dls.valid if test is None else dls.test_dl(test) for dls in loaders]
-    if not all(map(len, held_out)):
+    if not all(len(dls.loaders[-1]) for dls in loaders):
         raise FasthugsError("There is nothing to measure on; give valid, valid_pct or test.")
     folder, rows, documents = _claimed(out), [], Documents()
     figures: list[list[Figures]] = [[] for _ in models]
-    for number, (model, dls, dl) in enumerate(zip(models, loaders, held_out), 1):
+    for number, (model, dls) in enumerate(zip(models, loaders), 1):
         for learn in _finished_runs(make_learner, dls, folder / f"model-{number}", seeds, **options):
-            figures[number - 1].append(own := figures_of(learn, dl, documents))
+            figures[number - 1].append(own := figures_of(learn, scored_loader(learn, models), documents))
             rows.append({"model": str(model), "seed": learn.dls.train.seed} | {name: own[name].value for name in own})
     if is_leader():
         write_table(pd.DataFrame(rows), folder / "results.csv")

@@ -20,10 +20,12 @@ from transformers import PretrainedConfig
 from ..data.corpus import stores_of
 from ..data.options import DataOptions
 from ..data.recipes import pop_hub
+from ..data.tagged import find_tagged
 from ..data.transforms import MLMTokenizer
 from ..errors import FasthugsError
 from ..folders import PathLike, check_not_input, check_ours
 from ..hub import Hub, members_of
+from ..model.replacing import check_replaceable
 from ..model.stock import StockModel
 from ..options import check_counts, from_keywords, names
 from ..signatures import takes
@@ -33,9 +35,10 @@ from .saved import load_pretrained, remembered_columns
 from ..text.reading.columns import Remembered
 from ..text.reading.files import expand
 from ..text.reading.options import ReadOptions, TagOptions
-from ..text.reading.sentences import parts_of, read_sentences
+from ..text.reading.sentences import read_sentences
 from ..text.reading.sources import Paths, Source, Texts, paths_in
 from ..text.reading.tags import Tags
+from ..text.split import parts_of
 from ..text.storage.store import TokenStore
 from ..text.vocabulary.trim import check_trimmable, needed_ids, trimmed
 from ..text.vocabulary.vocab import Vocab
@@ -54,7 +57,7 @@ def _running_text(tagged: Source, reading: ReadOptions, tagging: TagOptions) -> 
     "The sentences of all parts of `tagged`: training, validation and test."
     paths = paths_in(tagged)
     sources = [tagged] if paths is None else [Paths([match]) for path in paths for match in expand(path)]
-    parts = [part for source in sources for part in parts_of(source).values() or [source]]
+    parts = [part for source in sources for part in parts_of(source, find_tagged).values() or [source]]
     return Texts([" ".join(sentence.words) for part in parts for sentence in read_sentences(part, reading, tagging)])
 
 
@@ -114,6 +117,7 @@ def _check_places(model: PathLike, sources: list[Source], out: PathLike) -> None
     files = [match for source in sources for path in paths_in(source) or () for match in expand(path)]
     check_not_input(out, [model, Path(model, "model"), *files])  # the latter is what a run has exported
     check_ours(out, "model")
+    check_replaceable(out, ["shrink"])
     if members_of(model):
         raise FasthugsError(f"{model} is an ensemble; shrink its members' folders one by one.")
 
@@ -153,9 +157,9 @@ def shrink(
     small = with_rows(large, new_vocab, lambda rows: rows[kept])
     new_row = torch.searchsorted(kept, row := _sample_row(stores, vocab))
     _check_same_states(large, small, row, new_row)
-    facts = {"vocabulary kept": f"{len(kept):,} of {len(vocab.pieces):,}"}
+    facts = {"written by": "shrink", "vocabulary kept": f"{len(kept):,} of {len(vocab.pieces):,}"}
     if kept_layers:
-        small = with_layers(small, kept_layers)
+        small, learn.model.origin.spare_files = with_layers(small, kept_layers), None  # its pooling fits no more
         facts["layers kept"] = f"{', '.join(str(n + 1) for n in kept_layers)} of {depth_of(large.config)}"
 
     figures = {"before": _figures(large, vocab, row), "after": _figures(small, new_vocab, new_row)}

@@ -17,7 +17,6 @@ import torch.nn.functional as F
 
 from ..data.factories import MLMDataLoaders
 from ..data.loader import ShuffledSortedDL, check_length
-from ..data.options import DEFAULT_SEED
 from ..data.recipes import check_paths, pop_hub
 from ..errors import FasthugsError, warn
 from ..folders import PathLike, check_not_input, check_ours
@@ -25,6 +24,7 @@ from ..hub import Hub, checkpoint_at, members_of
 from ..model.export import save_pretrained
 from ..model.heads import load_with_head
 from ..model.presets import preset_named
+from ..model.replacing import check_replaceable
 from ..model.stock import StockModel
 from ..objectives.masked import MaskedModelling
 from ..objectives.masked_model import MaskedHead, MLMModel
@@ -39,8 +39,9 @@ from ..text.reading.labels import Labels
 from ..text.reading.options import ReadOptions
 from ..text.reading.sources import Source, paths_in
 from ..text.reading.tags import Tags
+from ..text.split_options import DEFAULT_SEED
 from ..text.storage.store import is_store
-from ..text.vocabulary.new_tokenizer import read_texts, train_tokenizer
+from ..text.vocabulary.new_tokenizer import read_texts, rereadable, train_tokenizer
 from ..text.vocabulary.vocab import TokenizerSource, Vocab
 from ..text.vocabulary.words import find_words
 
@@ -119,6 +120,7 @@ def _check_places(model: PathLike, tokenizer: object, source: object, valid: obj
     name = getattr(tokenizer.tok if isinstance(tokenizer, Vocab) else tokenizer, "name_or_path", tokenizer)
     check_not_input(out, [*(checkpoint_at(str(each)) for each in (model, name) if each), *texts, *held_out])
     check_ours(out, "model")
+    check_replaceable(out, ["transplant"])
 
 # %% ../../nbs/tasks/transplant.ipynb #33fdab1a
 def _check_model(model: PathLike, hub: Hub) -> None:
@@ -181,14 +183,16 @@ def transplant(
     old_kind = kind_of(old := Vocab(model, hub))
     check_length(length := max_seq_len or min(old.max_length or 128, 128), old.max_length)
     given = None if tokenizer is None else _checked_tokenizer(tokenizer, model, hub)
-    source = list(source) if isinstance(source, Iterator) else source
+    source, valid = rereadable(source), rereadable(valid)
     texts = _opening(read_texts(source, **reading))
 
     hf_model, origin = load_with_head(MaskedHead(), model, old, seed=seed)
     given = given or Vocab(
-        train_tokenizer(source, cast(int, vocab_size), kind or old_kind, _ignores_case(old), **reading)
+        train_tokenizer(
+            source, cast(int, vocab_size), kind or old_kind, _ignores_case(old), valid=valid, seed=seed, **reading
+        )
     )
-    new = _for_model(given, hf_model, old)
+    new, origin.spare_files = _for_model(given, hf_model, old), None  # an embedder's pooling fits no more
     dls = MLMDataLoaders.from_source(
         source, new, device="cpu", valid=valid, max_seq_len=length, seed=seed, cache_dir=cache_dir, **reading
     )
@@ -196,7 +200,11 @@ def transplant(
     moved, match = grafted(hf_model, old, dls.train)
 
     result, counts = MLMModel(moved, new, origin, dls.valid.has_pairs).eval(), dls.train.token_counts()
-    loss, frequency_loss = _losses(result, dls.valid, _MEASURED_TOKENS if valid is None else math.inf, counts)
+    loss, frequency_loss = (
+        (None, None)
+        if origin.new_weights
+        else _losses(result, dls.valid, _MEASURED_TOKENS if valid is None else math.inf, counts)
+    )
     report = TransplantReport(
         entries=(len(old.pieces), len(new.pieces)),
         tokens_per_word=(_tokens_per_word(texts, old), _tokens_per_word(texts, new)),
@@ -207,5 +215,10 @@ def transplant(
         frequency_loss=frequency_loss,
     )
     facts = {"vocabulary": f"transplanted; {len(match.same):,} of {len(new.pieces):,} entries kept their rows"}
-    save_pretrained(result, out, facts | {"steps since": 0})
+    save_pretrained(
+        result,
+        out,
+        facts | {"steps since": 0, "written by": "transplant"},
+        min(old.max_length or 10**30, old.tok.model_max_length),
+    )
     return report

@@ -10,6 +10,7 @@ import csv
 import json
 import math
 import re
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
@@ -23,7 +24,8 @@ def _as_cell(value: object) -> object:
     "`value` as a CSV cell that a spreadsheet will not run as a formula."
     value = "; ".join(map(str, value)) if isinstance(value, list) else value
     is_formula = isinstance(value, str) and re.match(r"[\t\r]|\s*[=+\-@]", value)
-    return f"'{value}" if is_formula and not re.fullmatch(r"-\d+(\.\d+)?", str(value)) else value
+    is_harmless = is_formula and re.fullmatch(r"[+-]+|[+-]\d+(\.\d+)?|[=@]", str(value))  # labels such as + or -1
+    return f"'{value}" if is_formula and not is_harmless else value
 
 # %% ../../nbs/text/writing.ipynb #534d8270
 def check_table_path(path: PathLike) -> Path:
@@ -33,15 +35,24 @@ def check_table_path(path: PathLike) -> Path:
     return Path(path).expanduser()
 
 # %% ../../nbs/text/writing.ipynb #c43548d5
-def write_table(frame: pd.DataFrame, path: PathLike) -> None:
-    "Write the DataFrame `frame` as CSV or JSON lines, by the extension of `path`."
-    path, values = check_table_path(path), frame.itertuples(index=False, name=None)
-    rows = ([None if isinstance(cell, float) and not math.isfinite(cell) else cell for cell in row] for row in values)
+def _rows(frame: pd.DataFrame) -> Iterator[list[object]]:
+    for row in frame.itertuples(index=False, name=None):
+        yield [None if isinstance(cell, float) and not math.isfinite(cell) else cell for cell in row]
+
+
+def write_table(table: pd.DataFrame | Iterable[pd.DataFrame], path: PathLike) -> int:
+    "Write a DataFrame, or its parts as they come, as CSV or JSON lines by the extension of `path`. Returns the rows."
+    path, count = check_table_path(path), 0
+    is_csv = path.suffix.lower() == ".csv"
     with writing_to(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing_file(path) as file:
-        if path.suffix.lower() == ".csv":
-            file.write("\ufeff")  # by which Excel knows UTF-8
-            csv.writer(file).writerows(map(_as_cell, row) for row in chain([frame.columns], rows))
-        else:
-            file.writelines(json.dumps(dict(zip(frame.columns, row)), ensure_ascii=False) + "\n" for row in rows)
+    encoding = "utf-8-sig" if is_csv else "utf-8"  # Excel knows UTF-8 by the byte-order mark
+    with replacing_file(path) as partial, partial.open("w", encoding=encoding, newline="") as file:
+        for number, frame in enumerate([table] if isinstance(table, pd.DataFrame) else table):
+            if is_csv:
+                csv.writer(file).writerows(map(_as_cell, row) for row in chain([frame.columns][number:], _rows(frame)))
+            else:
+                records = (dict(zip(frame.columns, row)) for row in _rows(frame))
+                file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+            count += len(frame)
+    return count

@@ -82,15 +82,10 @@ class TokenAccumulation(RunCallback):
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         was, now = saved["batches"] * saved["ranks"], self.batches * self.learn.ranks.size
-        if was != now and saved["batches"] != self.batches:
-            raise FasthugsError(
-                f"The run cannot be resumed, because accumulate changed (was {saved['batches']}, now {self.batches}); "
-                "put it back, or use a new folder."
-            )
         if was != now and not self.tokens:
-            self.learn.say(
-                f"With another number of ranks, a step has {now} batches instead of {was}; "
-                "accumulate can make up for that."
+            raise FasthugsError(
+                f"The run cannot be resumed, because accumulate or the ranks changed: a step had {was} batch(es), and "
+                f"would have {now}; make accumulate times the number of ranks {was}, or use a new folder."
             )
 
 # %% ../../nbs/train/stepping.ipynb #3c7ef90b

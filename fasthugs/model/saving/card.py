@@ -101,7 +101,7 @@ def model_card(model: WrappedModel, facts: Mapping[str, object]) -> str:
         parts += [f"![The losses against the tokens trained on]({PLOT_FILE})"]
     if data := part_of(facts, "data"):
         parts += ["## Data", _table(["size", "count"], data.items())]
-    shown = {"data", "results", "plot", "columns", *figures}
+    shown = {"data", "results", "plot", "columns", "written by", *figures}
     settings = {name: value for name, value in facts.items() if name not in shown} | library_versions()
     settings |= {"seed": str(settings["seed"])} if "seed" in settings else {}  # no thousands separators
     return "\n\n".join([*parts, "## Training", _table(["setting", "value"], settings.items())]) + "\n"

@@ -22,6 +22,7 @@ from fasthugs.hub import NOTES_KEY, located, notes_in
 from fasthugs.model.saving.card import base_model
 from fasthugs.model.wrapper import WrappedModel
 from fasthugs.portable import add_older_keys, write_tokenizer
+from fasthugs.text.vocabulary.extend import EXTENSION_KEY
 from fasthugs.text.vocabulary.vocab import digest
 
 # %% ../../../nbs/model/saving/description.ipynb #741fcdd6
@@ -34,13 +35,22 @@ def _input_names(model: WrappedModel) -> list[str]:
     return [name for name in names if takes_segments or name != "token_type_ids"]
 
 # %% ../../../nbs/model/saving/description.ipynb #2df782f4
+def _longest_trained(model: WrappedModel) -> int | None:
+    "The longest rows that the model is known to have trained on, here or before; else the most that it takes."
+    stated = model.vocab.tok.model_max_length
+    known = [model.trained_length or 0, stated if model.origin.pretrained and stated < 1e9 else 0]
+    return min(filter(None, (max(known), model.max_length)), default=None)
+
+
 def write_companions(model: WrappedModel, folder: Path, max_length: int | None = None) -> None:
     "Write the tokenizer into `folder`, with any spare files of the checkpoint that the model started from."
     for name, content in (model.origin.spare_files or {}).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
     tok = copy.copy(model.vocab.tok)
-    tok.model_max_length = max_length or model.max_length or tok.model_max_length
+    tok.model_max_length = max_length or _longest_trained(model) or tok.model_max_length
+    if extension := tok.init_kwargs.get(EXTENSION_KEY):  # whose base may be a folder, and is not needed beside a model
+        tok.init_kwargs = tok.init_kwargs | {EXTENSION_KEY: {"pieces": extension["pieces"]}}
     tok.model_input_names = _input_names(model)
     write_tokenizer(tok, folder, model.vocab.hub)
 
@@ -50,6 +60,7 @@ def notes_for(model: WrappedModel, notes: Mapping[str, object]) -> dict[str, obj
     earlier = notes_in(model.hf_model.config)
     recipe = model.recipe or model.origin.pretrained and earlier.get("recipe")
     kept = {"columns": earlier.get("columns"), "base_model": base_model(model), "recipe": recipe}
+    kept["max_seq_len"] = model.trained_length or model.origin.pretrained and earlier.get("max_seq_len")
     return {NOTES_KEY: {name: value for name, value in (kept | dict(notes)).items() if value}}
 
 # %% ../../../nbs/model/saving/description.ipynb #db90a955

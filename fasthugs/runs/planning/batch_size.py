@@ -91,7 +91,7 @@ def _step_tokens(learn: "EncoderLearner", settings: RunSettings) -> float:
     "The tokens that each rank contributes to a step."
     if settings.accumulate_tokens:
         return settings.accumulate_tokens / learn.ranks.size
-    return settings.accumulate * _batch_tokens(learn.dls.train.new(max_tokens=None))
+    return (settings.accumulate or 1) * _batch_tokens(learn.dls.train.new(max_tokens=None))
 
 # %% ../../../nbs/runs/planning/batch_size.ipynb #7fe89c58
 def _max_tokens(learn: "EncoderLearner", settings: RunSettings, step_tokens: float) -> int:

@@ -28,6 +28,7 @@ from .remarks import remarks_on
 from .timing import Batches, Costs, measured_costs, writing_seconds
 from .trial import left_as_it_was
 from ..resolving import resolved_settings
+from ..seen import hold_apart
 from ..settings import RunSettings
 from ..snapshot import distinct_weights
 from ..watching import watched_loaders, watched_probes, watched_sources
@@ -88,7 +89,7 @@ class DryRunReport:
 # %% ../../../nbs/runs/planning/dry_run.ipynb #41ec9b36
 def _steps_in_a_pass(batches: Batches, settings: RunSettings, ranks: int) -> int:
     if not settings.accumulate_tokens:
-        return math.ceil(len(batches.tokens) / ranks / settings.accumulate)
+        return math.ceil(len(batches.tokens) / ranks / (settings.accumulate or 1))
     tokens, steps, gathered = batches.tokens[batches.order.batches], 0, 0
     for together in np.add.reduceat(tokens, np.arange(0, len(tokens), ranks)).tolist():
         steps, gathered = steps + (not gathered), gathered + together
@@ -132,8 +133,9 @@ def _probing_seconds(learn: "EncoderLearner", settings: RunSettings) -> float:
 
 # %% ../../../nbs/runs/planning/dry_run.ipynb #6e8f2af1
 def _report(learn: "EncoderLearner", settings: RunSettings, folder: Path | None) -> DryRunReport:
-    remarks, batches = remarks_on(learn.dls), Batches(learn.dls.train)
     watched = watched_loaders(learn, watched_sources(settings.watch))
+    hold_apart(learn, watched.values(), None)
+    remarks, batches = remarks_on(learn.dls), Batches(learn.dls.train)
     costs = measured_costs(learn, settings, [learn.dls.valid, *watched.values()])
     costs = replace(costs, validation=costs.validation + _probing_seconds(learn, settings))
     weights = sum(weight.nbytes for weight in distinct_weights(learn.model).values())

@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 
 from fasthugs.data.loader import ShuffledSortedDL
 from fasthugs.errors import FasthugsError, warn
-from fasthugs.folders import claim, writing_to
+from fasthugs.folders import claim, replacing_file
 from fasthugs.runs.planning.trial import left_as_it_was, row_lengths, stepping
 from fasthugs.runs.settings import RunSettings
 from fasthugs.train.metrics import SmoothLoss, TargetMean
@@ -44,7 +44,7 @@ def _sweep(learn: "EncoderLearner", settings: RunSettings) -> tuple[list[float],
     "The learning rate and the smoothed loss at each optimizer step of `lr_find`."
     train, ranks = learn.dls.train, learn.ranks.size
     batch_tokens = ranks * int(row_lengths(train).sum(dtype=np.int64)) / len(train)
-    per_step = math.ceil((settings.accumulate_tokens or 0) / batch_tokens) or settings.accumulate
+    per_step = math.ceil((settings.accumulate_tokens or 0) / batch_tokens) or settings.accumulate or 1
     batches = list(islice(_batches(train), _STEPS * per_step * ranks))
     recorder = Recorder()
     recorder.loss, recorder.smooth_loss = TargetMean(), SmoothLoss(0.98 ** (1 / per_step))
@@ -81,8 +81,8 @@ def _plot(rates: list[float], losses: list[float], chosen: float, path: Path) ->
     low, start = np.nanmin(losses), max(losses[: _STEPS // 10 + 1])
     axes.set(xlabel="learning rate", ylabel="smoothed loss", ylim=(low - (start - low) / 10, start + (start - low) / 2))
     axes.legend()
-    with writing_to(path):
-        figure.savefig(path, dpi=120)
+    with replacing_file(path) as partial:
+        figure.savefig(partial, format="png", dpi=120)
 
 # %% ../../../nbs/runs/planning/learning_rate.ipynb #b21dccea
 def found_lr(learn: "EncoderLearner", settings: RunSettings, folder: Path | None) -> float:

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import cast
 
-import numpy as np
 from fastai.data.core import DataLoaders
 
 from fasthugs.data.recipes import options_of
@@ -28,9 +27,8 @@ def _as_stored(store: TokenStore | MemoryStore) -> TokenStore:
     if isinstance(store, TokenStore):
         return store
     manifest = {"documents": len(store), "tokens": len(store.tokens), "empty": 0, "broken": 0}
-    hashes = getattr(store, "hashes", np.arange(len(store)))
     return cast(
-        TokenStore, SimpleNamespace(tokens=store.tokens, offsets=store.offsets, hashes=hashes, manifest=manifest)
+        TokenStore, SimpleNamespace(tokens=store.tokens, offsets=store.offsets, hashes=store.hashes, manifest=manifest)
     )
 
 

@@ -149,7 +149,7 @@ def measured_costs(learn: "EncoderLearner", settings: RunSettings, held_out: Seq
     "Within `left_as_it_was`: time a sample of the run's batches, and of those in `held_out`."
     batches, compiles = Batches(learn.dls.train), settings.compile or learn.device.type == "xla"
     sample, largest = batches.sample(_ROUNDS), [0, int(batches.padded.argmax())]
-    accumulates = settings.accumulate > 1 or bool(settings.accumulate_tokens)
+    accumulates = settings.accumulate != 1 or bool(settings.accumulate_tokens)
     warm_up = [len(batches.tokens) - 1] * (1 + 2 * accumulates) + largest + sample[: ROUND * compiles]
     warm_up += largest[1:] * accumulates  # so that it, too, meets gradients that are waiting
     rows = _on_each_rank(learn, batches.rows([*warm_up, *sample]))

@@ -18,11 +18,11 @@ from fastai.callback.core import Callback, TrainEvalCallback
 
 from fasthugs.data.loader import ShuffledSortedDL
 from fasthugs.data.order import BatchOrder
-from fasthugs.data.randomness import derive
 from fasthugs.devices.precision import MixedPrecision
 from fasthugs.runs.applying import apply_settings
 from fasthugs.runs.generators import seeded
 from fasthugs.runs.settings import RunSettings
+from fasthugs.text.randomness import derive
 from fasthugs.train.callbacks import LoopCallback, RunCallback
 from fasthugs.train.stepping import TokenAccumulation
 
@@ -98,7 +98,10 @@ def stepping(learn: "EncoderLearner", settings: RunSettings, batches: Sequence[n
         stack.enter_context(learn.removed_cbs([cb for cb in learn.cbs if isinstance(cb, MixedPrecision)]))
         stack.enter_context(
             learn.added_cbs(
-                [TokenAccumulation(settings.accumulate, settings.accumulate_tokens), MixedPrecision(settings.precision)]
+                [
+                    TokenAccumulation(settings.accumulate or 1, settings.accumulate_tokens),
+                    MixedPrecision(settings.precision),
+                ]
             )
         )
         apply_settings(learn, settings, stack)

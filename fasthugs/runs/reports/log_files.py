@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import warn
-from ...folders import replace_text, writing_to
+from ...folders import replace_file, writing_to
 
 # %% ../../../nbs/runs/reports/log_files.ipynb #b9f8e847
 Record = dict[str, Any]
@@ -24,7 +24,7 @@ Record = dict[str, Any]
 
 def _records(line: bytes) -> Iterator[Record]:
     "The complete records in `line`. Records are flat, so two are told apart even if their newline is lost."
-    for text in re.findall(rb"\{[^{}]*\}", line):
+    for text in re.findall(rb'\{"(?:[^"\\\n]|\\.)*"(?:"(?:[^"\\\n]|\\.)*"|[^{}"\n])*\}', line):
         with suppress(ValueError):
             if isinstance((record := json.loads(text)).get("step"), int):
                 yield record
@@ -49,7 +49,7 @@ class MetricsFile:
                 warn(f"Dropped {len(damaged):,} damaged line(s) of {path}, the first at line {damaged[0]:,}.")
             kept = [json.dumps(record) + "\n" for record in _records(content) if record["step"] <= last_step]
             if not content.startswith((text := "".join(kept)).encode()):
-                replace_text(path, text)
+                replace_file(path, text)
             self.file = path.open("a+b", buffering=0)
             self.path, self.size = path, self.file.truncate(len(text))
         self.last = json.loads(kept[-1]) if kept else {"step": -1}

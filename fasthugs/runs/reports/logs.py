@@ -240,7 +240,8 @@ class RunLog(RunCallback):
         if self.file:
             self._flush()
             self.tracking.has_ended = True
+        if (self.folder / "metrics.jsonl").exists():  # also if it finished earlier: the plot may have failed then
             self.learn.live.cleanup.callback(self._plot)  # after the last checkpoint, which is more urgent
 
     def _plot(self) -> None:
-        plot_losses(read_metrics(self.file.path), self.folder / "loss.png")
+        plot_losses(read_metrics(self.folder / "metrics.jsonl"), self.folder / "loss.png")

@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from fasthugs.errors import printable
-from fasthugs.folders import writing_to
+from fasthugs.folders import replace_file
 from fasthugs.probes.options import PROBE_SHARES
 from fasthugs.runs.reports.log_files import Record
 
@@ -129,5 +129,4 @@ def picture(curves: tuple[Curve, ...], kind: str) -> bytes:
 # %% ../../../nbs/runs/reports/plots.ipynb #9a66d7b4
 def plot_losses(records: list[Record], path: Path) -> None:
     "Draw the smoothed training loss, the validations and the watched texts against the tokens trained on."
-    with writing_to(path := Path(path)):
-        path.write_bytes(picture(tuple(curves_of(records)), path.suffix[1:].lower() or "png"))
+    replace_file(path, picture(tuple(curves_of(records)), path.suffix[1:].lower() or "png"))

@@ -48,8 +48,7 @@ def named_columns(dls: DataLoaders) -> dict[str, object]:
 def _sizes(dl: object, side: str) -> Mapping[str, int]:
     if not isinstance(dl, ShuffledSortedDL) or not dl.n:
         return {}
-    documents = sum(len(chosen) for _, chosen in dl.plan.parts)
-    return {f"{side} documents": documents, f"{side} tokens": int(dl.plan.rows.lengths.sum(dtype="int64"))}
+    return {f"{side} documents": dl.document_count, f"{side} tokens": int(dl.plan.rows.lengths.sum(dtype="int64"))}
 
 
 def data_for_card(dls: DataLoaders) -> dict[str, object]:

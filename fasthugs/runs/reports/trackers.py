@@ -88,7 +88,8 @@ class WeightsAndBiases:
             name=chosen.run_name or start.folder.resolve().name,
             dir=os.path.abspath(os.environ.get("WANDB_DIR") or start.folder),  # its service has a cwd of its own
             reinit="create_new",
-            settings=wandb.Settings(console="off"),  # which would wrap the output, and upload it
+            # Or it would upload the output, the command line, and where the program and its repository are.
+            settings=wandb.Settings(console="off", x_disable_meta=True, disable_git=True, save_code=False),
         )
         self.run.config.update(dict(start.settings), allow_val_change=True)
         self.remember = start.remember

@@ -54,6 +54,13 @@ def saved_settings(folder: Path) -> dict[str, object]:
 _SEND_SECONDS = 15.0
 
 
+def _without_paths(value: object) -> object:
+    "A setting for a server to see: of a file or a folder, only its last name."
+    if isinstance(value, list):
+        return list(map(_without_paths, value))
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
+
+
 class Tracking:
     "Sends a run's records to the trackers in `names`. One that fails is dropped with a warning."
 
@@ -65,6 +72,7 @@ class Tracking:
         with suppress(OSError, ValueError):
             known = json.loads(self.file.read_bytes())
         self.unfinished = digest(repr(settings))
+        settings = {name: _without_paths(value) for name, value in settings.items()}
         self.runs = known.get("runs", {}) if step or known.get("unfinished") == self.unfinished else {}
         if known and not self.runs:
             self.file.unlink()

@@ -13,15 +13,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fasthugs.data.randomness import derive, uniform
 from fasthugs.data.word_rows import located, word_spans
 from fasthugs.errors import FasthugsError, warn
 from fasthugs.model.wrapper import WrappedModel
 from fasthugs.probes.likelihood import Gaps, score_gaps, spread
 from fasthugs.tasks.comparing.documents import Documents, as_hashes
 from fasthugs.tasks.comparing.intervals import Figure
+from fasthugs.text.randomness import derive, uniform
 from fasthugs.text.reading.documents import Document, texts_of
-from fasthugs.text.storage.store import document_hash, in_batches
+from fasthugs.text.split import document_hash
+from fasthugs.text.storage.store import in_batches
 from fasthugs.text.vocabulary.ragged import Ragged
 from fasthugs.text.vocabulary.vocab import Vocab
 from fasthugs.text.vocabulary.words import MAX_WORD_TOKENS

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from fasthugs.data.loader import ShuffledSortedDL
-from fasthugs.data.tagged import TaggedDL, held_out_part
+from fasthugs.data.tagged import TaggedDL, find_tagged
 from fasthugs.errors import FasthugsWarning
 from fasthugs.probes.base import NO_GROUP, column, group_name
 from fasthugs.text.reading.documents import ReadingLog
@@ -22,7 +22,8 @@ from fasthugs.text.reading.files import expand
 from fasthugs.text.reading.options import Column, ReadOptions, TagOptions
 from fasthugs.text.reading.sentences import cells_by_place, read_sentences
 from fasthugs.text.reading.sources import Paths, paths_in, read_source
-from fasthugs.text.storage.store import TokenStore, document_hash, is_store
+from fasthugs.text.split import document_hash, held_out_part
+from fasthugs.text.storage.store import TokenStore, is_store
 
 # %% ../../../nbs/tasks/comparing/documents.ipynb #173a38fe
 def as_hashes(hashes: Iterable[bytes]) -> np.ndarray:
@@ -68,7 +69,7 @@ def _cells(dl: ShuffledSortedDL, source: object, options: ReadOptions, by: Colum
 @_cells.register
 def _(dl: TaggedDL, source: object, options: ReadOptions, by: Column | None) -> Iterator[tuple]:
     assert isinstance(options, TagOptions)
-    source = held_out_part(source, "test")
+    source = held_out_part(source, "test", find_tagged)
     cells = {} if by is None else cells_by_place(source, options, by)
     for sentence in read_sentences(source, options, options):
         yield document_hash(" ".join(sentence.words)), cells.get(sentence.place(0))

@@ -16,13 +16,14 @@ from tokenizers import AddedToken, Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from ...errors import FasthugsError, warn
+from ...hub import notes_in
 from ...options import check_counts
 from ...signatures import takes
-from ..reading.options import ReadOptions
 from ..reading.sources import paths_in
+from ..split_options import SplitOptions
 from .literal import definition
 from .long_texts import cut_at_spaces
-from .new_tokenizer import read_texts
+from .new_tokenizer import training_texts
 from .vocab import TokenizerSource, Vocab
 from .words import find_words
 
@@ -133,13 +134,13 @@ def settings_of(tok: PreTrainedTokenizerFast) -> dict[str, object]:
 EXTENSION_KEY = "fasthugs_extension"  # in tokenizer_config.json: the base checkpoint, and each new id's old pieces
 
 
-@takes(ReadOptions)
+@takes(SplitOptions)
 def extend_tokenizer(
     tok: TokenizerSource,  # a model name, a folder or a tokenizer, which is left as it is
     source_or_words: Any,  # a list of words, or anything that `read_documents` takes
     new_words: int = 1000,  # the most words to take from a source
     min_count: int = 5,  # how often such a word must occur
-    **options: Any,  # for `read_documents`
+    **options: Any,  # how a source is read and split, as for the loaders
 ) -> PreTrainedTokenizerFast:
     """A copy of `tok` in which the given words, or those of a source that it splits worst, are single tokens.
 
@@ -157,7 +158,7 @@ def extend_tokenizer(
             backend, sorted(given) if isinstance(given, set) else given, type(backend.model).__name__ == "BPE"
         )
     else:
-        found = _worst_split(backend, read_texts(given, **options), new_words, min_count)
+        found = _worst_split(backend, training_texts(given, **options), new_words, min_count)
     forms = {form: _pieces(backend, form) for form in found if form not in vocab.pieces}
     if not forms:
         warn(
@@ -170,4 +171,6 @@ def extend_tokenizer(
     base = vocab.name if vocab.has_model else record.get("base", "")
     # The generic class keeps the definition as it is; a model's own class would rebuild it on loading.
     kept = settings_of(vocab.tok) | {EXTENSION_KEY: {"base": base, "pieces": pieces}}
+    if vocab.has_model and "max_seq_len" in notes_in(vocab._config):  # away from its model, this is taken for the limit
+        kept["model_max_length"] = vocab.max_length
     return PreTrainedTokenizerFast(tokenizer_object=extended, name_or_path=base, **kept)

@@ -8,24 +8,29 @@ __all__ = ['read_texts', 'save_tokenizer', 'train_tokenizer']
 # %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #63d0c449
 import hashlib
 import json
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from ...errors import FasthugsError, warn
-from ...folders import PathLike, check_ours, claim, updated_folder, write_json, writing_to
+from ...errors import FasthugsError, FasthugsWarning, warn
+from ...folders import PathLike, check_ours, claim, marker, updated_folder, write_json, writing_to
 from ...hub import Hub
 from ...locks import locked
-from ...options import check_choice, check_counts
+from ...options import check_choice, check_counts, from_keywords
 from ...portable import write_tokenizer
 from ...signatures import takes
-from ..reading.documents import texts_of
-from ..reading.options import ReadOptions
-from ..reading.sources import Source, read_documents
+from ..reading.columns import ColumnError
+from ..reading.documents import Document, texts_of
+from ..reading.files import expand
+from ..reading.sources import Paths, Source, Texts, paths_in, read_documents
+from ..split import Keyed, Sources, Split
+from ..split_options import SplitOptions
 from .long_texts import training_parts
 
 # %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #e941640d
@@ -67,12 +72,59 @@ def _untrained(kind: str, lowercase: bool, **training: Any) -> tuple[Tokenizer, 
     return backend, trainer
 
 # %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #531c895d
-def read_texts(source: Source, **options: Any) -> Iterator[str]:
-    "The texts of `source`, with each pair as two texts. It is an error if there are none."
-    texts = (text for document in read_documents(source, **options) for text in texts_of(document))
+def _texts(documents: Iterable[Document]) -> Iterator[str]:
+    texts = (text for document in documents for text in texts_of(document))
     if (first := next(texts, None)) is None:
         raise FasthugsError("The corpus is empty, or holds token ids only; give a source with text.")
     return chain([first], texts)
+
+
+def read_texts(source: Source, **options: Any) -> Iterator[str]:
+    "The texts of `source`, with each pair as two texts. It is an error if there are none."
+    return _texts(read_documents(source, **options))
+
+# %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #5f1db160
+def rereadable(source: Any) -> Any:
+    "`source`, or its items in a list if it is an iterator, which gives them only once."
+    items = source.items if isinstance(source, Texts) else source
+    return Texts(list(items)) if isinstance(items, Iterator) else source
+
+
+def _keyed_sources(source: Any, reading: dict[str, Any]) -> list[Keyed]:
+    "A held-out source, without any prepared stores in it: those come from a tokenizer that exists already."
+    files = [match for path in paths_in(source) or () for match in expand(path)]
+    texts = [Paths([file]) for file in files if not marker(file, "store").exists()]
+    found = []
+    for one in texts if files or source is None else [source]:
+        try:
+            found.append(Keyed.of(read_documents(one, **reading)))
+        except ColumnError:  # a watched text need not have the columns of the corpus
+            found.append(Keyed.of(read_documents(one, **reading | {"text_col": None, "pair_col": None})))
+    return found
+
+
+def training_texts(source: Any, watch: Any = None, with_alphabet: bool = False, **options: Any) -> Iterator[str]:
+    "The texts of `source` that loaders with these `options` would train on, in a run that has `watch`."
+    asked = from_keywords(SplitOptions, options)
+    sides, reading = Sources.of(source, asked), asked.for_reading
+    corpus = rereadable(sides.train)
+    with warnings.catch_warnings(action="ignore", category=FasthugsWarning):  # the second pass, or the loaders, will
+        keyed = Keyed.of(read_documents(corpus, **reading))
+        valid, watched = (_keyed_sources(held_out, reading) for held_out in (sides.valid, watch))
+        is_chosen = np.zeros(len(keyed.hashes), bool)
+        if len(is_chosen):
+            is_chosen[Split([keyed], valid, watched, **asked.for_split).sides[0][0][1]] = True
+
+    def documents() -> Iterator[Document]:
+        alphabet: set[str] = set()
+        for number, document in enumerate(read_documents(corpus, **reading)):
+            if is_chosen[number]:
+                yield document
+            elif with_alphabet:
+                alphabet.update(*texts_of(document))
+        yield from (2 * char for char in sorted(alphabet))  # at the start of a word, and within one
+
+    return _texts(documents())
 
 # %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #66101f78
 def _trained(texts: Iterator[str], vocab_size: int, kind: str, lowercase: bool) -> PreTrainedTokenizerFast:
@@ -117,9 +169,11 @@ def _texts_digest(texts: list[str]) -> str:
     return checksum.hexdigest()[:32]
 
 # %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #fd1d9d1b
-def _kept(folder: Path, texts: Iterator[str], settings: dict[str, Any]) -> PreTrainedTokenizerFast:
+def _kept(
+    folder: Path, first: Iterator[str], train: Callable[[], PreTrainedTokenizerFast], settings: dict[str, Any]
+) -> PreTrainedTokenizerFast:
     "The tokenizer in `folder`, trained first if it is not there. Of several processes, one trains and the rest wait."
-    start = list(islice(texts, 100))
+    start = list(islice(first, 100))
     asked, record = settings | {"text": _texts_digest(start)}, folder / "trained-with.json"
     with writing_to(folder), locked(folder.with_name(f".{folder.name}.lock")):
         if not record.exists():
@@ -128,7 +182,7 @@ def _kept(folder: Path, texts: Iterator[str], settings: dict[str, Any]) -> PreTr
                     f"{folder} holds another tokenizer; give a new folder, or use that one by its path."
                 )
             (claim(folder, "tokenizer") / ".training").touch()
-            save_tokenizer(_trained(chain(start, texts), **settings), folder)
+            save_tokenizer(train(), folder)
             write_json(record, asked)
             (folder / ".training").unlink()
     if changed := [name for name, value in json.loads(record.read_text()).items() if asked.get(name) != value]:
@@ -139,14 +193,15 @@ def _kept(folder: Path, texts: Iterator[str], settings: dict[str, Any]) -> PreTr
     return Hub().load(AutoTokenizer, folder, "tokenizer")
 
 # %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #f45f4666
-@takes(ReadOptions)
+@takes(SplitOptions)
 def train_tokenizer(
     source: Source,  # anything that `read_documents` takes
     vocab_size: int = 32768,
     kind: str = "bpe",  # 'bpe' (byte-level), 'wordpiece' or 'unigram'
     lowercase: bool = False,
     keep_in: PathLike | None = None,  # a folder to save it in, and to load it from when called again
-    **options: Any,  # for `read_documents`
+    watch: Source | None = None,  # other text that is held out, such as that which a run is to watch
+    **options: Any,  # how the source is read and split, as for the loaders
 ) -> PreTrainedTokenizerFast:
     """Train a Hugging Face tokenizer on `source`. Training twice need not give the same ids, hence `keep_in`.
 
@@ -156,8 +211,15 @@ def train_tokenizer(
     check_counts(len(_SPECIALS) + (256 if kind == "bpe" else 1), vocab_size=vocab_size)
     if vocab_size > _LARGEST_VOCABULARY:
         raise FasthugsError(f"vocab_size is {vocab_size:,}; give at most {_LARGEST_VOCABULARY:,}, such as 32768.")
-    texts = read_texts(source, **options)
+    asked = from_keywords(SplitOptions, options)
+    source = rereadable(source)
+
+    def train() -> PreTrainedTokenizerFast:
+        return _trained(training_texts(source, watch, kind != "bpe", **options), vocab_size, kind, lowercase)
+
     if keep_in is None:
-        return _trained(texts, vocab_size, kind, lowercase)
+        return train()
+    whole = Sources.of(source, asked).train if isinstance(source, Mapping) else source
+    first = read_texts(whole, **asked.for_reading)
     settings = {"vocab_size": vocab_size, "kind": kind, "lowercase": lowercase}
-    return _kept(check_ours(keep_in, "tokenizer").resolve(), texts, settings)
+    return _kept(check_ours(keep_in, "tokenizer").resolve(), first, train, settings)

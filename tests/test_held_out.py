@@ -1,0 +1,224 @@
+"No score comes from text that the model was trained on, or that chose its weights."
+
+import json
+import random
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+from helpers import LABELLED, TAGGED, TEXTS, UNSEEN, logged, tiny_dls, tiny_learner
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fasthugs.cli.main import main
+from fasthugs.hub import last_export
+from fasthugs.lm import (
+    ClassifierDataLoaders,
+    FasthugsError,
+    FasthugsWarning,
+    MLMDataLoaders,
+    TaggerDataLoaders,
+    compare_models,
+    evaluate,
+    extend_tokenizer,
+    mlm_learner,
+    train_tokenizer,
+)
+from fasthugs.text.reading.documents import Pair
+from fasthugs.text.split import Keyed, Split
+
+PAGES = [f"This is the text of page {number}." for number in range(400)]
+
+
+def held_out(documents, **options):
+    [(_, numbers)] = Split([Keyed.of(documents)], **options).sides[1]
+    return [documents[number] for number in numbers]
+
+
+def write(name, texts):
+    Path(name).parent.mkdir(exist_ok=True)
+    if name.endswith(".conll"):
+        lines = ("".join(f"{word} {'B-N' if word.isdigit() else 'O'}\n" for word in text.split()) for text in texts)
+        Path(name).write_text("\n".join(lines))
+    else:
+        pd.DataFrame({"text": texts, "label": [random.Random(text).choice("ab") for text in texts]}).to_csv(
+            name, index=False
+        )
+    return name
+
+
+def numbered(start, end):
+    return [f"the name of it is {number}" for number in range(start, end)]
+
+
+@pytest.fixture
+def command(checkpoint, capsys):
+    def run(words, code=0):
+        assert main([*words.split(), "--model", checkpoint, "--out", "run"]) == code
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+def trained_rows(printed):
+    return int(re.search(r"on (\d+) rows", printed)[1])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [str.upper, " {} ".format, lambda text: text.replace(" ", "\xa0\n"), lambda text: text.replace("e", "é\u200b")],
+)
+def test_copies_that_differ_in_spacing_case_or_accents_stay_together(change):
+    valid = held_out([*PAGES, *map(change, PAGES)], valid_pct=0.2)
+    assert len(valid) > 100 and valid[len(valid) // 2 :] == list(map(change, valid[: len(valid) // 2]))
+
+
+@given(st.integers(100, 400), st.integers(0, 1000), st.randoms(use_true_random=False))
+def test_a_side_depends_neither_on_the_mix_nor_on_the_order(count, others, generator):
+    mix = PAGES[:count] + [f"Another text, number {number}." for number in range(others)]
+    generator.shuffle(mix)
+    assert set(held_out(mix)) & set(PAGES) == set(held_out(PAGES)) & set(PAGES[:count])
+
+
+@pytest.mark.parametrize("question", ["Why {}?", "A question that is longer than any of the pages, number {}?"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_pairs_that_share_a_paragraph_stay_together(question, order):
+    pairs = [Pair(*(question.format(5 * n + k), page)[::order]) for n, page in enumerate(PAGES) for k in range(5)]
+    pages = [pair[::order][1] for pair in held_out(pairs)]
+    assert len(pages) == 5 * len(set(pages)) > 40
+
+
+@pytest.mark.parametrize("second", ["yes", "Say whether this is true."])
+def test_an_answer_or_an_instruction_ties_no_pairs_together(second):
+    assert [pair.first for pair in held_out([Pair(page, second) for page in PAGES])] == held_out(PAGES)
+
+
+def test_a_large_corpus_spares_5000_and_a_flood_of_copies_none():
+    keys = np.arange(200_000, dtype=np.uint64)
+    train, valid = [len(side[0][1]) for side in Split([Keyed(keys, keys[:, None])]).sides[:2]]
+    assert (train, valid) == (195_000, 5000)
+    assert all("[deleted]" not in held_out(PAGES + ["[deleted]"] * 200, valid_pct=0.5, seed=seed) for seed in range(9))
+
+
+@given(st.lists(st.integers(1, 30), min_size=2, max_size=8), st.integers(0, 99))
+def test_each_class_is_on_every_side_that_it_can_be(tok, sizes, seed):
+    rows = [(f"name {label} {n}", f"c{label}") for label, size in enumerate([9, *sizes]) for n in range(size)]
+    dls = ClassifierDataLoaders.from_df(pd.DataFrame(rows, columns=["text", "label"]), tok, seed=seed, test_pct=0.05)
+    train, valid, test = (np.bincount(dl.answers(), minlength=len(sizes) + 1) for dl in dls.loaders)
+    assert (train + valid + test).tolist() == [9, *sizes] and train.all()
+    assert (valid > 0).tolist() == [size > 1 for size in (9, *sizes)] and (test > 0)[train + test > 1].all()
+
+
+def test_a_rare_type_of_entity_is_on_both_sides(tok):
+    rare = [(["a", "name", str(n)], ["O", "S-RARE", "O"]) for n in range(2)]
+    dls = TaggerDataLoaders.from_source(TAGGED + rare, tok)
+    assert all("RARE" in {entity.type for own in dl.answers() for entity in own} for dl in dls.loaders)
+
+
+@pytest.mark.parametrize("job, ending", [("classify", "csv"), ("tag", "conll")])
+def test_what_is_named_as_held_out_is_not_trained_on(command, job, ending):
+    train, dev, test = (
+        write(f"{name}.{ending}", numbered(*span)) for name, span in zip("abc", [(0, 60), (0, 20), (10, 30)])
+    )
+    printed = command(f"{job} {train} --valid {dev} --test {test} --steps 1")
+    assert trained_rows(printed) == 30 and "Left 10 document(s) out of validation" in printed
+    assert re.search(rf"On {20 if job == 'classify' else 120} test", printed)
+    assert "Every training document is in the test text" in command(f"{job} {train} --test {train}", code=1)
+
+
+@pytest.mark.parametrize("job, ending", [("pretrain", "csv"), ("classify", "csv"), ("tag", "conll")])
+@pytest.mark.parametrize("data", ["set", "set/*"])
+def test_files_called_dev_and_test_are_not_trained_on(command, job, ending, data):
+    for name, span in (("train", (0, 30)), ("dev", (30, 40)), ("test", (40, 60))):
+        write(f"set/{name}.{ending}", numbered(*span))
+    assert trained_rows(command(f"{job} {data} --steps 1")) == 30
+    assert "does not repeat" not in Path("run/config.yml").read_text()
+    write(f"set/more.{ending}", numbered(60, 70))
+    assert f"more.{ending} is none of these" in command(f"{job} {data} --steps 1", code=1)
+
+
+def test_articles_about_trains_and_tests_are_a_corpus(tok):
+    for number, name in enumerate(["train_robbery", "test_match", "a", "b", "c"]):
+        write(f"set/{name}.csv", numbered(number, number + 1))
+    assert MLMDataLoaders.from_files("set", tok, valid_pct=0).train.n == 5
+    assert MLMDataLoaders.from_files("set/t*", tok, valid_pct=0, parts=False).train.n == 2
+
+
+def test_watched_text_in_the_training_folder_is_left_out(command):
+    write("set/domain.csv", numbered(0, 30)), write("set/general.csv", numbered(30, 60))
+    assert trained_rows(command("pretrain set --watch set/general.csv --valid-pct 0 --steps 1")) == 30
+
+
+@pytest.mark.parametrize("flags, side", [("", "validation"), ("--restore-best", "test"), ("--patience 2", "test")])
+def test_a_score_never_comes_from_the_texts_that_chose_the_weights(command, flags, side):
+    printed = command(f"classify {write('a.csv', numbered(0, 200))} --epochs 4 --lr 1e-2 {flags}")
+    loss = float(re.search(rf"On \d+ {side} texts: loss (\d\.\d+)", printed)[1])
+    card, validations = (
+        Path("run/model/README.md").read_text(),
+        [r["valid_loss"] for r in logged("run") if "valid_loss" in r],
+    )
+    if side == "validation":
+        assert last_export(Path("run"))["weights_step"] == logged("run")[-1]["step"]
+        assert loss == pytest.approx(validations[-1], abs=1e-4)
+        return
+    assert "valid_loss" not in card and float(re.search(r"\| loss \| (\S+)", card)[1]) == pytest.approx(loss, abs=1e-4)
+    with pytest.warns(FasthugsWarning, match="chose its weights"):
+        assert evaluate("run", "a.csv")["loss"] == pytest.approx(
+            loss, abs=1e-4
+        )  # of all 200, only the test set is left
+
+
+def test_a_comparison_tests_too_once_validation_chooses(command):
+    assert "On the test set" in command(
+        f"classify {write('a.csv', numbered(0, 99))} --seeds 1 --steps 1 --restore-best"
+    )
+    assert yaml.safe_load(Path("run/model-1/seed-42/config.yml").read_text())["test_pct"] == 0.05
+
+
+def test_evaluate_leaves_out_what_a_run_or_its_parent_trained_on(tok, checkpoint):
+    tiny_learner(tok, texts=TEXTS[:20], valid_pct=0).pretrain("first", steps=1)
+    mlm_learner(tiny_dls("first", TEXTS[20:40], valid_pct=0)).pretrain("run", steps=1)
+    mixed, fair = [text.upper() for text in TEXTS[:40]] + UNSEEN, compare_models([checkpoint, "run"], UNSEEN)
+    for model in ("run", "run/model", "run/checkpoints/step-00000001"):
+        with pytest.warns(FasthugsWarning, match="Left 40 of 80"):
+            assert evaluate(model, mixed)["loss"] == pytest.approx(fair["loss"]["run"])
+    with pytest.warns(FasthugsWarning, match="Left 40 of 80"):
+        table = compare_models([checkpoint, "run"], mixed, intervals=True)
+    assert table["loss"].tolist() == pytest.approx(fair["loss"].tolist()) and table["loss_n"].tolist() == [40, 40]
+    with pytest.raises(FasthugsError, match="trained on them.*allow_overlap"):
+        evaluate("run", TEXTS[:40])
+    assert evaluate("run", mixed, intervals=True, allow_overlap=True)["loss_n"] == 80
+    assert not list(Path("run/model").glob("seen*"))
+
+
+def test_a_run_does_not_validate_on_what_its_start_trained_on(tok, capsys):
+    (first := tiny_learner(tok, valid_pct=0.5)).pretrain("first", steps=1)
+    for steps in (1, 2):  # the same again when it goes on
+        (learn := mlm_learner(tiny_dls("first", valid_pct=0.5, seed=1))).pretrain("run", steps=steps)
+        assert set() < set(learn.dls.valid.plan.parts[0][1]) < set(first.dls.valid.plan.parts[0][1])
+        assert "out of validation that the starting model was trained on" in capsys.readouterr().out
+
+
+def test_a_classifier_says_how_many_scored_texts_were_pretrained_on(tok, capsys):
+    LABELLED.to_csv("a.csv", index=False)
+    tiny_learner(tok, texts=list(LABELLED["text"]), valid_pct=0).pretrain("base", steps=1)
+    assert main("classify a.csv --model base --steps 1 --out run".split()) == 0
+    count = len(pd.read_csv("run/predictions.csv"))
+    assert f"{count} of the {count} scored texts were pretrained on" in capsys.readouterr().err
+
+
+def test_a_tokenizer_learns_no_word_of_the_held_out_text(tok):
+    words = ["".join(random.Random(number).choices("qwxzjk", k=9)) for number in range(60)]
+    texts = [" ".join([word] * 9) for word in words]
+    dls = tiny_dls(tok, texts, seed=3)
+    kept = {words[number] for number in dls.train_ds.parts[0][1]}
+    trained = train_tokenizer(iter(texts), 5000, "wordpiece", valid_pct=0.1, seed=3)
+    for learnt in (trained, extend_tokenizer(tok, texts, valid_pct=0.1, seed=3)):
+        assert learnt.get_vocab().keys() & words == kept != set(words)
+    Path("a.txt").write_text("\n".join(texts)), Path("b.txt").write_text(texts[0]), Path("c.txt").write_text(texts[1])
+    assert main("pretrain a.txt --valid b.txt --watch c.txt --model tiny --steps 1 --out run".split()) == 0
+    pieces = json.loads(Path("run/tokenizer/tokenizer.json").read_text())["model"]["vocab"]
+    assert pieces.keys() & words == set(words[2:])
