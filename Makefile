@@ -45,7 +45,7 @@ docs: setup
 	export PATH="$(abspath $(BIN)):$$PATH" TQDM_DISABLE=1 && cd $(SITE) \
 	&& $(NOTEBOOKS) --save $(NOT_TUTORIALS) && nbdev-proc-nbs \
 	&& jupyter execute --inplace _proc/tutorials/*.ipynb
-	cp -R docs $(SITE)/_proc/
+	cp -R docs CHANGELOG.md $(SITE)/_proc/
 	for page in docs/*.md; do sed 's|](../nbs/|](../|g' $$page > $(SITE)/_proc/$$page; done
 	sed 's|](nbs/|](|g' README.md > $(SITE)/_proc/index.md
 	quarto render $(SITE)/_proc --no-execute --quiet

@@ -23,6 +23,7 @@ website:
         contents:
           - tutorials/adapt.ipynb
           - docs/corpora.md
+          - docs/held-out.md
           - docs/learner.md
           - docs/watching.md
           - docs/lora.md
@@ -42,6 +43,7 @@ website:
           - docs/probes.md
           - docs/classifiers.md
           - docs/tagging.md
+          - docs/labelled-data.md
           - docs/results.md
       - section: Run at scale
         contents:
@@ -63,6 +65,7 @@ website:
           - docs/alternatives.md
           - docs/performance.md
           - docs/formats.md
+          - CHANGELOG.md
           - docs/architecture.md
       # Listed one by one: Quarto resolves a glob anew for each page, which makes the build 15 times slower.
       - section: Modules
@@ -78,13 +81,14 @@ website:
                text/vocabulary/long_texts.ipynb, text/vocabulary/new_tokenizer.ipynb, text/vocabulary/ragged.ipynb,
                text/vocabulary/trim.ipynb, text/vocabulary/vocab.ipynb, text/vocabulary/words.ipynb,
                text/storage/cache.ipynb, text/storage/hub_datasets.ipynb, text/storage/report.ipynb,
-               text/storage/store.ipynb, text/sample.ipynb, text/writing.ipynb]
+               text/storage/store.ipynb, text/split.ipynb, text/split_options.ipynb, text/randomness.ipynb,
+               text/sample.ipynb, text/writing.ipynb]
           - section: data
             contents:
               [data/corpus.ipynb, data/display.ipynb, data/factories.ipynb, data/interpreting.ipynb,
                data/labelled.ipynb, data/loader.ipynb, data/masking.ipynb, data/on_the_fly.ipynb, data/options.ipynb,
-               data/order.ipynb, data/randomness.ipynb, data/recipes.ipynb, data/tagged.ipynb, data/transforms.ipynb,
-               data/windows.ipynb, data/word_rows.ipynb]
+               data/order.ipynb, data/recipes.ipynb, data/tagged.ipynb, data/transforms.ipynb,
+               data/windows.ipynb, data/word_rows.ipynb, data/workers.ipynb]
           - section: model
             contents:
               [model/deferred.ipynb, model/encoders.ipynb, model/ensemble.ipynb, model/export.ipynb,
@@ -109,9 +113,10 @@ website:
                probes/likelihood.ipynb, probes/options.ipynb, probes/pairs.ipynb, probes/retrieval.ipynb]
           - section: runs
             contents:
-              [runs/applying.ipynb, runs/checkpoints.ipynb, runs/config.ipynb, runs/earlier.ipynb, runs/folder.ipynb,
+              [runs/applying.ipynb, runs/checkpoints.ipynb, runs/config.ipynb, runs/folder.ipynb,
                runs/generators.ipynb, runs/identity.ipynb, runs/length.ipynb, runs/resolving.ipynb, runs/run.ipynb,
-               runs/settings.ipynb, runs/snapshot.ipynb, runs/splitting.ipynb, runs/stopping.ipynb, runs/watching.ipynb,
+               runs/seen.ipynb, runs/settings.ipynb, runs/snapshot.ipynb, runs/splitting.ipynb, runs/start.ipynb,
+               runs/stopping.ipynb, runs/watching.ipynb,
                runs/planning/batch_size.ipynb, runs/planning/dry_run.ipynb, runs/planning/learning_rate.ipynb,
                runs/planning/memory.ipynb, runs/planning/remarks.ipynb, runs/planning/timing.ipynb,
                runs/planning/trial.ipynb, runs/reports/epochs.ipynb, runs/reports/log_files.ipynb,
@@ -143,11 +148,8 @@ website:
             contents:
               [cli/commands.ipynb, cli/flags.ipynb, cli/grammar.ipynb, cli/hub_data.ipynb, cli/main.ipynb,
                cli/parser.ipynb, cli/settings.ipynb, cli/training.ipynb]
-          - section: released
-            contents:
-              [released/finder.ipynb, released/retired.ipynb, released/table.ipynb]
           - section: shared
             contents:
               [lm.ipynb, main.ipynb, errors.ipynb, options.ipynb, folders.ipynb, hub.ipynb, progress.ipynb, rank.ipynb,
                portable.ipynb, quiet_imports.ipynb, signals.ipynb, signatures.ipynb, streams.ipynb, adapters.ipynb,
-               locks.ipynb, workers.ipynb]
+               locks.ipynb, migrate.ipynb]

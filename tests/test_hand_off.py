@@ -12,7 +12,7 @@ from helpers import LABELLED, TEXTS, tiny_classifier, tiny_config, tiny_dls, tin
 from test_families import with_lively_weights
 from transformers import BertTokenizer
 
-from fasthugs.lm import FasthugsWarning, load_pretrained, mlm_learner, transplant
+from fasthugs.lm import FasthugsError, FasthugsWarning, load_pretrained, mlm_learner, transplant
 
 pytestmark = pytest.mark.xdist_group("hand-off")  # one worker imports the libraries and trains the models
 

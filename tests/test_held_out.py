@@ -204,8 +204,8 @@ def test_a_run_does_not_validate_on_what_its_start_trained_on(tok, capsys):
 
 def test_a_classifier_says_how_many_scored_texts_were_pretrained_on(tok, capsys):
     LABELLED.to_csv("a.csv", index=False)
-    tiny_learner(tok, texts=list(LABELLED["text"]), valid_pct=0).pretrain("base", steps=1)
-    assert main("classify a.csv --model base --steps 1 --out run".split()) == 0
+    tiny_learner(tok, texts=list(LABELLED["text"]), valid_pct=0).pretrain("adapted", steps=1)
+    assert main("classify a.csv --model adapted --steps 1 --out run".split()) == 0
     count = len(pd.read_csv("run/predictions.csv"))
     assert f"{count} of the {count} scored texts were pretrained on" in capsys.readouterr().err
 

@@ -85,7 +85,12 @@ def test_a_flag_that_gives_the_usual_default_still_wins(tok, corpus, capsys):
         == pytest.approx(evaluate("topics", "a.csv", label_col="label")["loss"])
         != evaluate("topics", "a.csv")["loss"]
     )
-    assert main(f"pretrain {corpus} --model mini --tokenizer topics --steps 1 --accumulate 1 --out run".split()) == 0
+    assert (
+        main(
+            f"pretrain {corpus} --model mini --tokenizer topics --max-seq-len 64 --steps 1 --accumulate 1 --out run".split()
+        )
+        == 0
+    )
     assert logged("run")[-1]["tokens"] <= 2048
 
 
