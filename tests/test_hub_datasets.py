@@ -17,6 +17,9 @@ import yaml
 from datasets import ClassLabel, Dataset, Features, List, Value
 from helpers import TEXTS
 
+from fasthugs.text.reading.sources import read_documents
+from fasthugs.text.storage.hub_datasets import HubSplit, fetched
+
 COMMIT = "c0" * 20
 CARD = """---
 configs:
@@ -174,3 +177,9 @@ def test_labels_keep_their_names_and_mistakes_are_named(hub, checkpoint):
     for (code, message), words in zip(mistakes, ["'prose', 'tagged'", "'train', 'validation'", "doesn't exist"]):
         assert code == 1 and words in message and message.count("\n") == 1
     assert len(list(Path("cache").glob("*dataset-*/"))) == 3
+
+
+def test_a_column_of_mixed_types_keeps_its_texts_as_they_are():
+    Path("mixed").mkdir()
+    Path("mixed/train.jsonl").write_text('{"text": "It said \\"no\\"."}\n{"text": 1984}\n')
+    assert list(read_documents(fetched(HubSplit("mixed"), "cache"))) == ['It said "no".', "1984"]

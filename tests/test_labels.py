@@ -46,25 +46,30 @@ def test_a_dataset_gives_the_names_of_its_classes(tok):
     ]
 
 
+def test_the_files_of_a_dataset_keep_those_names_and_a_withheld_label_is_none(tok):
+    ds = datasets.Dataset.from_dict({"text": ["a b", "c d", "e f"], "label": [1, -1, 0]})
+    ds = ds.cast_column("label", datasets.ClassLabel(names=["no", "yes"]))
+    ds.to_parquet("a.parquet"), ds.save_to_disk("saved")
+    for source in ("a.parquet", "saved", ds.to_iterable_dataset()):
+        with pytest.raises(FasthugsError, match="2: its label is missing"):
+            read(source, tok)
+        with pytest.warns(FasthugsWarning, match="Skipped 1 broken"):
+            assert read(source, tok, skip_broken=True) == [("a b", "yes"), ("e f", "no")]
+
+
+def test_a_pair_with_one_empty_text_is_an_example(tok):
+    frame = pd.DataFrame({"title": ["a b", "c d", None], "body": ["e f", "", "g h"], "label": list("xyx")})
+    pairs = [("a b", "e f"), ("c d", ""), ("", "g h")]
+    assert read(frame, tok, text_col="title", pair_col="body") == list(zip(pairs, "xyx"))
+    rows = original_rows(tiny_dls(tok, pairs, valid_pct=0).train)
+    assert sorted(rows) == sorted(map(tuple, tok(*map(list, zip(*pairs)))["input_ids"]))
+
+
 def test_several_labels_come_as_a_list_a_joined_cell_or_columns(tok):
     expected = [("one", ["a", "b"]), ("two", []), ("three", ["b"])]
     assert read([{"text": text, "label": labels} for text, labels in expected], tok) == expected
     assert read(table("text,label\none,a; b\ntwo,\nthree,b"), tok, label_sep=";") == expected
     assert read(table("text,a,b\none,1,TRUE\ntwo,0,\nthree,no,1.0"), tok, label_col=["a", "b"]) == expected
-
-
-@pytest.mark.parametrize(
-    "labels, notice",
-    [
-        (["Heart", "heart."], "different labels"),
-        (["0,5", "\u22122"], "numbers to predict"),
-        (list(map(str, range(30))), "30 classes"),
-        (["a|b", "a"], "label_sep '|'"),
-    ],
-)
-def test_a_doubtful_guess_is_announced(tok, labels, notice):
-    with pytest.warns(FasthugsWarning, match=notice):
-        read([{"text": f"text {i}", "label": label} for i, label in enumerate(labels)], tok)
 
 
 @pytest.mark.parametrize(
@@ -85,10 +90,9 @@ def test_bad_labels_get_a_sentence(tok, text, options, message):
 
 
 def test_a_stray_cell_does_not_turn_numbers_into_classes(tok):
-    with (
-        pytest.warns(FasthugsWarning),
-        pytest.raises(FasthugsError, match="line 4: the label 'n/a' is no plain number"),
-    ):
+    with pytest.raises(FasthugsError, match="line 4: the label 'high' is no plain number"):
+        read(table("text,label\na b,0.5\nc d,2\ne f,high"), tok)
+    with pytest.raises(FasthugsError, match="line 4: its label 'n/a' marks a missing value"):
         read(table("text,label\na b,0.5\nc d,2\ne f,n/a"), tok)
 
 

@@ -7,6 +7,7 @@ import textwrap
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -40,9 +41,10 @@ def with_labels(*cells):
     return [{"text": A, "label": cell} for cell in cells]
 
 
-def test_json_lines_named_as_a_table_and_a_lone_column_named_as_text():
+def test_json_lines_named_as_a_table_and_a_lone_column_named_as_text_on_request():
     assert read(saved("a.csv", FRAME.to_json(orient="records", lines=True))) == TEXTS
-    assert read(saved("a.txt", 'text\n"Yes, at noon."\nNo')) == ["Yes, at noon.", "No"]
+    assert read(saved("a.txt", 'text\n"Yes, at noon."\nNo')) == ["text", '"Yes, at noon."', "No"]
+    assert read("a.txt", file_format="csv") == ["Yes, at noon.", "No"]
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.dat"])
@@ -65,8 +67,7 @@ def test_records_under_the_name_of_a_text_file(name, encoding, content):
 def test_a_text_file_with_a_title_or_without_a_header_can_be_a_table():
     with pytest.warns(FasthugsWarning, match="above the table"):
         assert read(saved("a.txt", "Harbour report\n\n" + FRAME.to_csv(sep="\t"))) == TEXTS
-    with pytest.warns(FasthugsWarning, match="line 1 .* as text"):
-        assert read(saved("a.txt", FRAME.to_csv(sep="\t", header=False)), 2) == TEXTS
+    assert read(saved("a.txt", FRAME.to_csv(sep="\t", header=False)), 2) == TEXTS
 
 
 @pytest.mark.parametrize(
@@ -82,18 +83,19 @@ def test_a_text_file_with_a_title_or_without_a_header_can_be_a_table():
         ("@read1\nACGT\n+\nIIII\n", "FASTQ"),
         ("Anna B-PER\nwent O\nhome O\n\nShe O\nslept O\n", "CoNLL"),
         ("".join(f"{ {'text': text} }\n" for text in TEXTS), "JSON Lines"),
-        (FRAME.to_csv(sep="\t", header=False), "a table.*text_col"),
-        (FRAME.rename(columns={"text": "remark"}).to_csv(), "a table.*text_col"),
+        (FRAME.to_csv(sep="\t", header=False), "a table.*file_format 'csv'"),
+        (FRAME.set_axis(["nr", "remark", "kind"], axis=1).to_csv(), "a table.*file_format 'csv'"),
+        (">p1\nMALWMRLLPLLALLALWGPDPAAA\nFVNQHLCGSH\n", "FASTA.*file_format 'fasta'"),
         (textwrap.fill(" ".join(TEXTS * 9), 72), "hard-wrapped.*'paragraph'"),
         ("\n\n".join([textwrap.fill(" ".join(TEXTS * 2), 60)] * 5), "hard-wrapped.*'paragraph'"),
     ],
     ids=lambda value: value[:12],
 )
-def test_doubtful_text_is_read_with_one_warning(content, cause):
-    saved("c/a.txt", content), saved("c/b.txt", content)
-    with pytest.warns(FasthugsWarning, match=cause) as caught:
-        assert read("c") == list(filter(None, content.splitlines())) * 2
-    assert len(caught) == 1
+def test_doubtful_text_is_read_only_on_request(content, cause):
+    saved("c/a.txt", content), saved("c/b.csv", f"id,text\n1,{A}")
+    with pytest.raises(FasthugsError, match=f"a.txt looks like .*{cause}.*file_format 'text'"):
+        read("c")
+    assert read("c", file_format="text") == [*filter(None, content.splitlines()), A]
 
 
 @pytest.mark.parametrize(
@@ -103,6 +105,9 @@ def test_doubtful_text_is_read_with_one_warning(content, cause):
         ["Mind, body", "Sun, moon", "Salt, pepper"],
         ["\tAn indented line", "\tand another", "\tand a third"],
         ["> Are you coming?", "Yes", "> When?", "Soon"],
+        [">hello", "YES", ">and then", "OK"],
+        ["text", "image", "sound"],
+        [f"\x1b[1m{text}\x1b[0m" for text in TEXTS * 9],
         ["[1] A footnote", "{braces} and <angles>", '"Quoted", she said'],
         ["<!-- a comment -->" * 500],
         ["<s> the tide came in </s>"] * 5,
@@ -157,46 +162,42 @@ def test_paperwork_is_left_out_of_folders_and_patterns():
         f'id,text\n1,"{A}\n2,{B}\n3,A screen of 15"\n',
         f'text;label\n"{A};x\n{B};y\nA screen of 15";x\n{C};y\n',
         f'title,text\nFirst,"{A}\nSecond,{B}\nThird,A screen of 15"\nFourth,{C}\n',
-        f'text\n"{A}\n{B}\nA screen of 15"\n{C}\n',
     ],
 )
 def test_rows_between_stray_quotes_are_named(content):
-    with pytest.warns(FasthugsWarning, match="line 2: a quote joins 3 lines"):
+    with pytest.raises(FasthugsError, match="line 2: a quote joins 3 lines.*quotes 'yes'.*'no'"):
         read(saved("a.csv", content))
+    assert read("a.csv", quotes=False)[:3] == [f'"{A}', B, 'A screen of 15"']
+    assert read("a.csv", quotes=True)[0].count("\n") == 2
 
 
 @pytest.mark.parametrize("suffix", ["csv", "xlsx"])
 @pytest.mark.parametrize(
     "row",
     [
-        ["Total", 3, None],
+        ["Total", "3 boats", "x"],
         [None, "Grand total:", 2],
-        ["TOTAL", None, 2],
         [4, "Total", 2],
-        [None, "Total", "3 reviews"],
-        [None, "Summe", None],
+        [4, "12 reviews", "Total"],
+        [None, "Summe", "sum"],
     ],
 )
-def test_a_row_of_totals_is_no_example(row, suffix):
-    frame = pd.DataFrame([[1, "Total", 1], [2, B, 0], [3, "Total recall", 1], row], columns=FRAME.columns, dtype=object)
+def test_a_row_is_a_record_whatever_it_says(row, suffix):
+    frame = pd.DataFrame([[1, "Total", "x"], [2, B, "y"], [3, C, "x"], row], columns=FRAME.columns, dtype=object)
     (frame.to_csv if suffix == "csv" else frame.to_excel)(f"a.{suffix}", index=False)
-    with pytest.warns(FasthugsWarning, match="1 row.s. of totals.* 5"):
-        assert read(f"a.{suffix}") == ["Total", B, "Total recall"]
-        assert labels(f"a.{suffix}") == ["1", "0", "1"]
+    assert read(f"a.{suffix}") == ["Total", B, C, row[1]]
+    assert labels(f"a.{suffix}") == ["x", "y", "x", str(row[2])]
 
 
 @pytest.mark.parametrize("column", [0, "0"])
 def test_a_position_is_not_a_name_in_the_first_row(column):
-    with pytest.warns(FasthugsWarning, match="line 1 .* as text"):
-        assert read(saved("a.csv", "CCO,0\nCCN,1\n"), column) == ["CCO", "CCN"]
-        assert labels(saved("a.csv", "CCO,2,1\nCCN,5,0\n"), text_col=column, label_col="2") == ["1", "0"]
+    assert read(saved("a.csv", "CCO,0\nCCN,1\n"), column) == ["CCO", "CCN"]
+    assert labels(saved("a.csv", "CCO,2,1\nCCN,5,0\n"), text_col=column, label_col="2") == ["1", "0"]
 
 
 def test_numbers_in_a_header_are_still_names():
-    with pytest.warns(FasthugsWarning, match="as the header"):
-        assert read(saved("a.csv", pd.Series(TEXTS).to_csv()), "0") == TEXTS
-    with pytest.warns(FasthugsWarning, match="numbers only|as the header") as caught:
-        assert read("a.csv", 0) == ["0", "1", "2"] and len(caught) == 2
+    assert read(saved("a.csv", pd.Series(TEXTS).to_csv()), "0") == TEXTS
+    assert read("a.csv", 0) == ["0", "1", "2"]
     assert read(saved("a.csv", f"id,2024\n1,{A}"), 2024) == [A]
 
 
@@ -209,8 +210,7 @@ def test_a_missing_value_is_no_class(mark):
 
 
 def test_a_class_may_be_called_na_on_purpose():
-    with pytest.warns(FasthugsWarning, match="because label_kind is given"):
-        assert labels(with_labels("EU", "NA"), label_kind="class") == ["EU", "NA"]
+    assert labels(with_labels("EU", "NA"), label_kind="class") == ["EU", "NA"]
     assert labels(with_labels("+", "-", "none")) == ["+", "-", "none"]
 
 
@@ -222,17 +222,37 @@ def test_a_spreadsheet_error_is_no_text():
 @pytest.mark.parametrize(
     "cells, notice",
     [
-        (["x", "y", "?"], "'\\?' for a class"),
-        (["0", "1", "about 1"], "among numbers"),
-        (["0", "1", "1.00"], "different labels"),
-        (["['x', 'y']", "['x']"], "label_sep"),
+        (["x", "y", "?"], "item 3: .* a missing value"),
+        (["0", "1", "about 1"], "item 3: .* among numbers"),
+        (["0", "1", "1.00"], "item 3: .* another spelling of '1'"),
+        (["Heart", "heart."], "item 2: .* another spelling of 'Heart'"),
+        (["a|b", "a"], "item 1: .*label_sep '|'"),
         (["0", "1", "9" * 5000], "among numbers"),
+        (["250.00", "401.9", "428.1"] * 4, "classes or amounts"),
+        (list(map(str, range(18, 48))) * 2, "classes or amounts"),
+        (list(map(str, range(30))), "classes or amounts"),
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_an_odd_class_is_announced(cells, notice):
-    with pytest.warns(FasthugsWarning, match=notice):
-        assert labels(with_labels(*cells)) == cells
+def test_an_odd_class_needs_label_kind(cells, notice):
+    with pytest.raises(FasthugsError, match=f"({notice}).*label_kind 'class'"):
+        labels(with_labels(*cells))
+    assert labels(with_labels(*cells), label_kind="class") == cells
+
+
+def test_numbers_that_show_their_kind_need_no_option():
+    assert labels(with_labels("0,5", "\u22122")) == [0.5, -2]
+    assert labels(with_labels(*list(range(77)) * 2)) == list(map(str, range(77))) * 2
+
+
+@pytest.mark.parametrize("options", [{}, {"label_kind": "multi"}, {"label_sep": ","}])
+@pytest.mark.parametrize(
+    "printed", [str, json.dumps, lambda names: str(np.array(names)), lambda names: str([*np.array(names)])]
+)
+def test_a_printed_list_of_labels_is_a_list(printed, options):
+    lists = [["o'clock", "sea, air"], [], ["sea, air"]]
+    pd.DataFrame({"text": TEXTS, "label": list(map(printed, lists))}).to_csv("a.csv", index=False)
+    assert labels("a.csv", **options) == lists
 
 
 def test_numbers_with_both_separators_are_plain():

@@ -142,11 +142,13 @@ def test_other_layouts_are_read_or_their_path_is_named(content, column):
         assert repr(column) in str(caught.value)
 
 
-def test_a_doubtful_layout_is_announced():
-    with pytest.warns(FasthugsWarning, match="list 'tags'.*not 'story.body'"):
+def test_a_doubtful_layout_is_refused():
+    with pytest.raises(FasthugsError, match="list 'tags' and beside it.*'story.body'"):
         read(saved({"tags": ["sea", "boats"], "story": {"body": A}}))
-    with pytest.warns(FasthugsWarning, match="pairs of texts.*position"):
+    assert read("a.json", "story.body") == [A] and read("a.json", "tags.*") == ["sea", "boats"]
+    with pytest.raises(FasthugsError, match="pairs of texts.*position"):
         read(saved([[A, "x"], [B, "y"]]))
+    assert read("a.json", (0, 1)) == [(A, "x"), (B, "y")]
     assert labelled("a.json", text_col=0, label_col=1) == [(A, "x"), (B, "y")]
     assert read(saved([[A, B], [B, C]])) == [(A, B), (B, C)]
 
@@ -155,12 +157,29 @@ def test_an_object_beyond_the_limit_has_its_list_streamed(monkeypatch):
     monkeypatch.setattr(json_layouts, "MAX_DOCUMENT_CHARS", 100)
     monkeypatch.setattr(json_layouts, "_CHUNK_CHARS", 64)
     for column in ("parts.body", "data.parts.body"):
-        with pytest.warns(FasthugsWarning, match="only its list 'data'"):
-            assert read(saved({"version": 2, "data": STORIES * 5}), column) == TEXTS * 5
-    with pytest.raises(FasthugsError, match="JSON Lines"):
-        read(saved({str(i): A for i in range(50)}))
-    with pytest.warns(FasthugsWarning), pytest.raises(FasthugsError, match="integer overflow"):
+        assert read(saved({"version": 2, "data": STORIES * 5}), column) == TEXTS * 5
+    assert read(saved({str(i): A for i in range(50)})) == [A] * 50
+    with pytest.raises(FasthugsError, match="thousands of digits"):
         read(saved(json.dumps({"data": [*STORIES * 99, "N"]}).replace('"N"', "9" * 5000)), "title")
+
+    news, books = [{"text": A}] * 9, [{"text": B}] * 9
+    with pytest.raises(FasthugsError, match="lists 'news' and 'books'"):
+        read(saved({"news": news, "sizes": [9, 9], "books": books}))
+    assert read("a.json", "news.text") == [A] * 9 and read("a.json", "books.text") == [B] * 9
+    with pytest.raises(FasthugsError, match="list 'news' and beside it"):
+        read(saved({"news": news, "books": {"b1": books[0]}}))
+
+
+@pytest.mark.parametrize("size", range(1, 12))
+def test_where_a_chunk_ends_makes_no_difference(monkeypatch, size):
+    monkeypatch.setattr(json_layouts, "_CHUNK_CHARS", size)
+    assert read(saved([A, 1234567.5, {"text": "é", "ok": False}, 1e-30])) == [A, "1234567.5", "é", "1e-30"]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_escapes_do_not_count_towards_the_limit(name):
+    text = "潮水" * 3_000_000
+    assert read(saved({"text": text}, name)) == [text]
 
 
 @pytest.mark.parametrize("depth", [40, 900, 100_000])

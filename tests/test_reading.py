@@ -58,9 +58,8 @@ def test_encodings_and_line_ends_give_the_same_documents(name):
         for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
             assert read(name, content.replace("\n", newline).encode(encoding)) == docs
     for encoding in ("cp1252", "utf-16-le", "utf-16-be"):
-        with pytest.warns(FasthugsWarning, match=f"guessed.*{encoding}"):
-            assert read(name, content.encode(encoding)) == docs
         assert read(name, content.encode(encoding), encoding=encoding) == docs
+    assert read(name, content.encode("utf-16-le")) == read(name, content.encode("utf-16-be")) == docs
 
 
 @pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst"])
@@ -78,11 +77,11 @@ def test_compressed_files_and_their_truncation(suffix):
 
 
 def test_a_late_accent_and_another_script_are_not_garbled():
-    with pytest.warns(FasthugsWarning, match="cp1252"):
-        assert read("a.txt", ("plain line\n" * 200_000 + "café").encode("cp1252"))[-1] == "café"
+    late = "Le café était déjà fermé, et l’élève est rentré à pied."
+    english = "The shop was closed, and so the pupil walked home through the forest.\n" * 30_000
+    assert read("a.txt", (english + late).encode("cp1252"))[-1] == late
     russian = ["Съешь же ещё этих мягких французских булок, да выпей чаю.", "Сегодня мы читали книги в библиотеке."] * 5
-    with pytest.warns(FasthugsWarning, match="guessed"):
-        assert read("b.txt", "\n".join(russian).encode("cp1251")) == russian
+    assert read("b.txt", "\n".join(russian).encode("cp1251")) == russian
 
 
 @pytest.mark.parametrize(
@@ -119,8 +118,7 @@ def test_one_column_keeps_unquoted_commas_and_quotes():
 
 def test_a_table_without_a_header_keeps_its_first_row():
     docs = ["The first sentence is here.", "And the second one follows it."]
-    with pytest.warns(FasthugsWarning, match="as text"):
-        assert read("a.csv", f"1,{docs[0]}\n2,{docs[1]}") == read("b.csv", "\n".join(docs)) == docs
+    assert read("a.csv", f"1,{docs[0]}\n2,{docs[1]}") == read("b.csv", "\n".join(docs)) == docs
 
 
 @given(st.lists(st.text('ab ,;"\n\t|é', min_size=1).filter(str.strip), min_size=1, max_size=8), st.sampled_from(",;\t"))
@@ -164,9 +162,9 @@ def test_a_broken_record_is_named_or_counted(name, content):
         assert read(name, content, skip_broken=True) == ["one", "two"]
 
 
-def test_a_stray_byte_is_announced_and_then_named_by_its_line():
+def test_a_stray_byte_is_named_by_its_line():
     content = b"\xef\xbb\xbfone\n\nbad \xff byte\ntwo"
-    with pytest.warns(FasthugsWarning, match="not valid UTF-8.*'utf-8' names the lines"):
+    with pytest.raises(FasthugsError, match="a.txt, line 3"):
         read("a.txt", content)
     with pytest.raises(FasthugsError, match="a.txt, line 3: .*skip_broken"):
         read("a.txt", content, encoding="utf-8")
@@ -177,14 +175,21 @@ def test_a_stray_byte_is_announced_and_then_named_by_its_line():
 @pytest.mark.parametrize(
     "text, encoding",
     [
-        ("Příliš žluťoučký kůň úpěl ďábelské ódy, a děti šly ráno do školy přes řeku.", "cp1250"),
-        ("Sabah erkenden kalktık, çayımızı içtik ve güneş doğarken dağa doğru yürüdük.", "cp1254"),
+        (
+            "Včera večer jsme šli přes řeku do města, kde se na náměstí konal trh. Prodavači nabízeli ovoce, "
+            "děti si hrály před školou a jejich rodiče seděli v kavárně. Potom začalo pršet, a tak jsme šli domů.",
+            "cp1250",
+        ),
+        (
+            "Sabah erkenden kalktık, çayımızı içtik ve güneş doğarken dağa doğru yürüdük. Öğleden sonra köye vardık ve "
+            "yaşlı bir adam bize yolu gösterdi. Akşam olunca arkadaşlarımızla birlikte şehre geri döndük.",
+            "cp1254",
+        ),
         ("今日は天気がとても良いので、友達と公園へ散歩に行きました。", "shift_jis"),
     ],
 )
-def test_other_code_pages_are_guessed(text, encoding):
-    with pytest.warns(FasthugsWarning, match="guessed"):
-        assert read("a.txt", text.encode(encoding)) == [text]
+def test_other_code_pages_are_recognized(text, encoding):
+    assert read("a.txt", text.encode(encoding)) == [text]
 
 
 def test_compression_is_told_by_content_and_damage_gets_a_sentence():
@@ -263,7 +268,6 @@ def test_rules_clean_and_drop():
         assert list(read_documents(["fish<br />chips", "spam"], rules=rules)) == ["fish\nchips"]
 
 
-@pytest.mark.filterwarnings("ignore:Took")
 @pytest.mark.parametrize(
     "name, content, expected",
     [

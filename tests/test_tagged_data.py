@@ -60,6 +60,12 @@ FILES = {
     "comments.conll": columns(before="# newdoc\n# id = 4\n#\n"),
     "comments.iob2": columns("{n}\t{word}\t{tag}\t-\t-", before="# text = a b c\n"),
     "ids.tsv": columns("{word}\t{tag}", before="# id 7\tdomain=en\n"),
+    "tab-in-comment.conll": columns("{word} _ _ {tag}", before="# id 7\tdomain=en\n"),
+    "document-ids.conll": columns("news/a {n} {word} {tag}"),
+    "plus.conllup": "# global.columns = ID FORM NER\n" + columns("{n}\t{word}\t{tag}", before="1-2\tdu\t_\n"),
+    "doubled-line-ends.conll": columns().replace("\n", "\r\r\n"),
+    "no-header.csv": columns("{word};{tag}").replace('"', '""""'),
+    "unquoted.csv": FRAME.map(lambda items: f"[{', '.join(items)}]")[:2].to_csv() + "2,#Lyme,B-LOC",
     "tag-first.bio": columns("{tag}\t{word}"),
     "header.tsv": "Word\tTag\tPOS\n" + columns("{word}\t{tag}\tNN", between="\t\t\n"),
     "windows.txt": "\ufeff" + columns().replace("\n", "\r\n").rstrip(),
@@ -102,8 +108,43 @@ def test_columns_are_chosen_by_position_or_name():
     assert read(saved("b.tsv", "wort\tname\n" + columns("{word}\t{tag}")), label_col="name") == SENTENCES
     with pytest.raises(FasthugsError, match="no column '4'; set label_col to a position from 0 to 3"):
         read("a.conll", label_col=4)
-    with pytest.warns(FasthugsWarning, match="Took column 3"):
-        read(saved("nested.tsv", columns("{n}\t{word}\t{tag}\tO")))
+    assert read(saved("nested.tsv", columns("{n}\t{word}\t{tag}\tO"))) == SENTENCES
+
+
+@pytest.mark.parametrize(
+    ("line", "keyword", "position"),
+    [("{word} {tag} B-Code", "label_col", 1), ("id{n} {word} {tag}", "text_col", 1)],
+)
+def test_of_two_possible_columns_neither_is_taken(line, keyword, position):
+    with pytest.raises(FasthugsError, match=f"set {keyword} to one of"):
+        read(saved("a.conll", columns(line)))
+    assert read("a.conll", **{keyword: position}) == SENTENCES
+
+
+def test_tags_that_mark_no_entities_are_taken_only_if_they_are_alone():
+    sentences = [(["Cats", "were", "here"], ["NOUN", "AUX", "ADV"])]
+    assert read(saved("a.conll", columns("{n} {word} {tag}", sentences=sentences))) == sentences
+    with pytest.raises(FasthugsError, match="set label_col to one of '1', '2'"):
+        read(saved("a.conll", columns("{word} {tag} ({word})", sentences=sentences)))
+
+
+def test_a_space_may_be_a_word():
+    sentences = [(["北", "京", "", "很", "大"], ["B-LOC", "I-LOC", "O", "O", "O"])]
+    assert read(saved("a.txt", "北 B-LOC\n京 I-LOC\n  O\n很 O\n大 O\n")) == sentences
+
+
+def test_a_sentence_id_outranks_a_blank_row():
+    content = "id,word,tag\n1,Ada,B-PER\n,,\n1,wrote,O\n2,Turin,B-LOC\n"
+    assert read(saved("a.csv", content), sentence_col="id") == [
+        (["Ada", "wrote"], ["B-PER", "O"]),
+        (["Turin"], ["B-LOC"]),
+    ]
+
+
+def test_rows_like_the_first_are_words_where_there_is_no_header():
+    sentences = [(["so", "Ada", "so"], ["O", "B-PER", "O"])] * 3
+    saved("a.csv", columns("{word},{tag}", sentences=sentences))
+    assert read("a.csv") == read("a.csv", text_col=0, label_col=1) == sentences
 
 
 def test_class_label_numbers_get_their_names():
@@ -139,6 +180,11 @@ def test_class_label_numbers_get_their_names():
         ("a.tsv", "text\tlabel\nSo good\tpos\nSo bad\tneg\n", "train a classifier"),
         ("a.txt", "Plain prose.\nIt has no tags.\nNone at all.\nWhy?\n", "does not have a word and its tag"),
         ("a.conll", "a O\n\nb O\n", "Every word has the tag 'O'"),
+        ("a.conll", columns().replace(" O", " 0"), "line 3: the tag '0' is neither"),
+        ("a.conll", columns().replace("I-PER", "I-Per"), "line 2: the tag 'I-Per' differs from another only in case"),
+        ("a.csv", FILES["lists.csv"].replace("'null'", "nan"), "line 2: a word is missing"),
+        ("a.jsonl", '{"text": "Ada wrote", "label": [[0, 3, "PER"]]}', "line 1 gives its entities as spans"),
+        ("a.jsonl", '{"text": "Ada", "labels": [{"start": 0, "end": 3}]}', "line 1 gives its entities as spans"),
         ("a.conll", "\n", "no tagged words"),
     ],
 )

@@ -9,26 +9,29 @@ __all__ = ['Example', 'read_examples', 'Labels']
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...errors import FasthugsError, suggestion, warn
-from .documents import ERROR_CELL, Document, ReadingLog, as_text, is_unicode, per_word_tags
+from ...errors import FasthugsError, suggestion
+from .columns import per_word_tags
+from .documents import Broken, Document, ReadingLog, as_text, is_unicode
+from .nested import printed_list
 from .options import LabelOptions
 from .sources import read_source
+from .tables import SPREADSHEET_ERRORS
 
 # %% ../../../nbs/text/reading/labels.ipynb #255d8b86
 def _name(cell: object) -> str:
-    "A cell as the name of a label. Raises a `TypeError` with the reason if it cannot be one."
+    "A cell as the name of a label. Raises `Broken` with the reason if it cannot be one."
     text = " ".join(unicodedata.normalize("NFC", as_text(cell)).split())
     if not is_unicode(text):
-        raise TypeError("its label has bytes that are not text in this encoding")
-    if ERROR_CELL.fullmatch(text):
-        raise TypeError(f"its label is missing, and the spreadsheet's error {text} stands in its place")
+        raise Broken("its label has bytes that are not text in this encoding")
+    if isinstance(cell, str) and cell.strip() in SPREADSHEET_ERRORS:
+        raise Broken(f"its label is missing, and the spreadsheet's error {cell} stands in its place")
     return text.lower() if text in ("True", "False", "TRUE", "FALSE") else re.sub(r"^(-?\d+)\.0$", r"\1", text)
 
 # %% ../../../nbs/text/reading/labels.ipynb #bb8a494d
@@ -47,20 +50,25 @@ _FLAGS = dict.fromkeys(("1", "true", "yes", "y", "x"), True) | dict.fromkeys(("0
 
 
 def _label(cells: Sequence[object], options: LabelOptions) -> str | list[str]:
-    "The label in a record's `cells`, or a list of labels. Raises a `TypeError` with the reason if there is none."
+    "The label in a record's `cells`, or a list of labels. Raises `Broken` with the reason if there is none."
     if len(cells) > 1:
         flags = {str(column): _name(cell).lower() for column, cell in zip(options.label_cols, cells)}
         for column, flag in flags.items():
             if flag not in _FLAGS:
-                raise TypeError(f"the label column {column!r} holds {flag!r} where 0 or 1 should be")
+                raise Broken(f"the label column {column!r} holds {flag!r} where 0 or 1 should be")
         return [column for column, flag in flags.items() if _FLAGS[flag]]
-    cell = cells[0]
+    cell, is_multi = cells[0], options.label_sep or options.label_kind == "multi"
     if isinstance(cell, list | tuple | set | np.ndarray):
         return [name for part in cell if (name := _name(part))]
-    if options.label_sep or options.label_kind == "multi":
-        return [name for part in as_text(cell).split(options.label_sep or ";") if (name := _name(part))]
-    if not (name := _name(cell)):
-        raise TypeError("its label is missing")
+    name = _name(cell)
+    parts: Sequence[object] | None = printed_list(name) if is_multi or options.label_kind is None else None
+    if parts is None and is_multi:
+        is_bracketed = re.fullmatch(r"\[[^][]*\]", name)  # a list without quotes
+        parts = re.split("[,;]", name[1:-1]) if is_bracketed else as_text(cell).split(options.label_sep or ";")
+    if parts is not None:
+        return list(filter(None, map(_name, parts)))
+    if not name:
+        raise Broken("its label is missing")
     return name
 
 # %% ../../../nbs/text/reading/labels.ipynb #802d9928
@@ -79,10 +87,6 @@ def _names_in(example: Example) -> list[str]:
 # How R, pandas and databases write a missing value. NA could also be North America, so label_kind can keep them.
 _PLACEHOLDER = re.compile(r"<?NA>?|N\.A\.|NaT|\\N|(?i:n/a|nan|null|\(null\)|\(blank\))")
 
-
-def _placeholder_in(example: Example) -> str | None:
-    return next(filter(_PLACEHOLDER.fullmatch, _names_in(example)), None)
-
 # %% ../../../nbs/text/reading/labels.ipynb #6d2456e5
 def read_examples(source: object, options: Any) -> list[Example]:
     "The labelled documents of `source`. `options` must be both a `ReadOptions` and a `LabelOptions`."
@@ -90,10 +94,11 @@ def read_examples(source: object, options: Any) -> list[Example]:
     for document in read_source(source, reading):
         try:
             example = Example(document, _label(reading.label_cells, options), reading.place)
-            if options.skip_broken and options.label_kind in (None, "number") and (mark := _placeholder_in(example)):
-                raise TypeError(f"its label {mark!r} marks a missing value")
+            mark = next(filter(_PLACEHOLDER.fullmatch, _names_in(example)), None)
+            if mark and options.label_kind in (None, "number"):
+                raise Broken(f"its label {mark!r} marks a missing value (give label_kind if it is a class)")
             examples.append(example)
-        except TypeError as error:
+        except Broken as error:
             reading.reject(reading.place, str(error))
     if not examples:
         raise FasthugsError("The source has no labelled text; give one with at least one labelled document.")
@@ -120,65 +125,41 @@ def _refuse_vectors(examples: Sequence[Example]) -> None:
         )
 
 # %% ../../../nbs/text/reading/labels.ipynb #e165c740
-_DOUBTFUL = {"None", "?", "-", "--", "–", "—", "."}
-
-
-def _guessed_kind(examples: Sequence[Example]) -> str:
+def _kind_of(examples: Sequence[Example], names: Sequence[str]) -> str:
     first = examples[:100]
     if len(tagged := list(filter(_is_tagged, first))) > len(first) / 4:
         raise per_word_tags(tagged[0].place)
     if any(isinstance(example.label, list) for example in examples):
         return "multi"
-    names = {str(example.label) for example in examples}
-    numbers = np.array([_number(name) for name in names])
-    have_digits = np.mean([any(map(str.isdigit, name)) for name in names]) > 0.5
-    if have_digits and (numbers % 1 > 0).any():  # a cell such as 'n/a' is then refused, and not made a class
-        warn("Took the labels for numbers to predict; give label_kind 'class' if they are codes, or 'number'.")
-        return "number"
-    if len(names) > 20 and np.isnan(numbers).mean() < 0.5:
-        warn(f"Took the labels for {len(names):,} classes; give label_kind 'number' if they are amounts, or 'class'.")
-    words = [name for name, number in zip(names, numbers) if np.isnan(number)]
-    is_stray = len(words) == 1 < len(names) - 1 and not (_PLACEHOLDER.fullmatch(words[0]) or words[0] in _DOUBTFUL)
-    if is_stray:
-        warn(f"Took {words[0][:80]!r} for a class among numbers; mend those cells, or give label_kind 'class'.")
-    if listed := [name for name in names if re.fullmatch(r"\[(['\"].*['\"]|\d+([, ] ?\d+)+)\]", name)]:
-        warn(
-            f"Took {min(listed)!r} for one class; "
-            "write a list of labels as 'a;b' and give label_sep ';', or give label_kind 'class'."
-        )
+    numbers = [number for name in names if not math.isnan(number := _number(name))]
+    if not numbers or 2 * sum(any(map(str.isdigit, name)) for name in names) <= len(names):
         return "class"
-    for mark in ",;|":
-        if joined := [name for name in names if mark in name and names & set(map(str.strip, name.split(mark)))]:
-            warn(
-                f"Took {min(joined)!r} for one class; give label_sep {mark!r} if it is several, or label_kind 'class'."
-            )
-    return "class"
+    are_whole, do_recur = all(map(float.is_integer, numbers)), 2 * len(names) <= len(examples)
+    if not are_whole and not do_recur:
+        return "number"
+    if are_whole and (len(numbers) <= 20 or (do_recur and min(numbers) >= 0 and max(numbers) <= len(numbers))):
+        return "class"
+    raise FasthugsError(
+        f"The {len(names):,} different labels, such as {names[0]!r}, could be classes or amounts; "
+        "give label_kind 'class' or 'number'."
+    )
 
 # %% ../../../nbs/text/reading/labels.ipynb #ca89576b
-def _warn_of_twins(names: Sequence[str]) -> None:
-    first_spellings: dict[str, str] = {}
+def _doubts(names: Sequence[str], kind: str) -> Iterator[tuple[str, str]]:
+    "Each of `names` that may not be a class of its own, with what else it may be."
+    known, words, spellings = set(names), [name for name in names if math.isnan(_number(name))], dict[object, str]()
     for name in names:
         plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
-        is_number = "e" in plain or "." in plain  # a code such as 007 is not 7
-        first = first_spellings.setdefault(
-            f"{_number(name):.15g}" if is_number and _number(name) % 1 == 0 else plain, name
-        )
-        if first != name:
-            warn(f"Took {first!r} and {name!r} for different labels; spell them alike if they are one.")
-            return
-
-
-def _check_placeholders(examples: Sequence[Example], names: Sequence[str], is_kind_given: bool) -> None:
-    if any(map(_PLACEHOLDER.fullmatch, names)):
-        example = next(filter(_placeholder_in, examples))
-        cause = f"{example.place}: the label {_placeholder_in(example)!r} usually marks a missing value"
-        if not is_kind_given:
-            raise FasthugsError(
-                f"{cause}; mend it, set skip_broken to pass over such records, or give label_kind if it is a class."
-            )
-        warn(f"{cause}, but was taken for a class because label_kind is given.")
-    elif not is_kind_given and (doubtful := _DOUBTFUL.intersection(names) - ({"-"} if "+" in names else set())):
-        warn(f"Took {min(doubtful)!r} for a class; empty those cells if it marks a missing value, or give label_kind.")
+        is_decimal = ("e" in plain or "." in plain) and _number(name).is_integer()  # but a code such as 007 is not 7
+        if (first := spellings.setdefault(f"{_number(name):.15g}" if is_decimal else plain, name)) != name:
+            yield name, f"another spelling of {first!r}; spell them alike"
+        if name in ("None", "?", "-", "--", "–", "—", ".") and "+" not in known:
+            yield name, "a missing value; empty those cells"
+        if words == [name] and len(names) > 2:
+            yield name, "a slip among numbers; mend it"
+        for mark in ",;|" if kind == "class" else "":
+            if mark in name and known & set(map(str.strip, name.split(mark))):
+                yield name, f"several labels; give label_sep {mark!r}"
 
 # %% ../../../nbs/text/reading/labels.ipynb #df73c2eb
 _PROBLEM_TYPES = {"class": "single_label_classification", "multi": "multi_label_classification", "number": "regression"}
@@ -194,15 +175,18 @@ class Labels:
     @classmethod
     def of(cls, examples: Sequence[Example], options: LabelOptions) -> "Labels":
         "The labels that the training `examples` have."
-        kind = options.label_kind or _guessed_kind(examples)
+        names = sorted({name for example in examples for name in _names_in(example)})
+        kind = options.label_kind or _kind_of(examples, names)
         if kind == "number" or len(options.label_cols) > 1:
             return cls(kind, tuple(map(str, options.label_cols)))
         _refuse_vectors(examples)
-        names = sorted({name for example in examples for name in _names_in(example)})
         if len(names) < 2:
             raise FasthugsError(f"The source has fewer than two different labels ({names}); check label_col.")
-        _check_placeholders(examples, names, options.label_kind is not None)
-        _warn_of_twins(names)
+        for name, doubt in () if options.label_kind else _doubts(names, kind):
+            place = next(example.place for example in examples if name in _names_in(example))
+            raise FasthugsError(
+                f"{place}: the label {name[:80]!r} may be {doubt}, or give label_kind {kind!r} if it is meant as it is."
+            )
         return cls(kind, tuple(sorted(names, key=Decimal) if all(map(str.isdecimal, names)) else names))
 
     @classmethod

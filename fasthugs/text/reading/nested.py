@@ -6,10 +6,16 @@
 __all__ = []
 
 # %% ../../../nbs/text/reading/nested.ipynb #f45c13da
+import ast
+import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 
 import numpy as np
+
+from fasthugs.text.reading.documents import Broken
 
 # %% ../../../nbs/text/reading/nested.ipynb #f8c97abe
 Steps = tuple[str, ...]
@@ -32,7 +38,7 @@ def _enter(value: object, steps: Steps) -> tuple[str | None, Steps]:
             return steps[0], steps[1:]
     if steps[0] == "*" and isinstance(value, Mapping):
         return "*", steps[1:]
-    raise TypeError(f"it has no field {'.'.join(steps)!r}")
+    raise Broken(f"it has no field {'.'.join(steps)!r}")
 
 
 def _children(value: object, key: str) -> list[object]:
@@ -51,7 +57,7 @@ def follow(value: object, paths: Mapping[int, Steps], texts: int, depth: int = 0
     if value is None or (isinstance(value, float) and np.isnan(value)):
         return [dict.fromkeys(paths)]
     if depth > MAX_DEPTH:
-        raise TypeError(f"it is nested more than {MAX_DEPTH} levels deep")
+        raise Broken(f"it is nested more than {MAX_DEPTH} levels deep")
     branches: dict[str | None, dict[int, Steps]] = {}
     for number, steps in paths.items():
         key, rest = _enter(value, steps)
@@ -65,7 +71,7 @@ def follow(value: object, paths: Mapping[int, Steps], texts: int, depth: int = 0
         if key == "*" and min(paths) >= texts:
             found = [{number: [label for row in found for label in _as_list(row[number])] for number in branch}]
         if len(rows) > 1 and len(found) > 1:
-            raise TypeError("its two texts stand in different lists, so they cannot be paired")
+            raise Broken("its two texts stand in different lists, so they cannot be paired")
         rows = [row | more for row in rows for more in found or [dict.fromkeys(branch)]]
     return rows
 
@@ -86,3 +92,17 @@ def strings_in(value: object, path: str, depth: int = 0) -> Iterator[tuple[str, 
     elif isinstance(value, LISTS) and depth < MAX_DEPTH:
         for child in islice(value, 10):
             yield from strings_in(child, path if isinstance(child, Mapping) else f"{path}.*", depth + 1)
+
+# %% ../../../nbs/text/reading/nested.ipynb #66a0cdc6
+_ITEM = re.compile(r"""(?:np\.\w+\()?('(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|-?\d[\d.]*|nan|None|null)\)?""")
+
+
+def printed_list(text: str) -> list[str | None] | None:
+    "The items of a printed list, tuple or set, with None for a missing one. None if `text` is anything else."
+    if re.fullmatch(r"""(?s)\[.*\]|[({]['"].*[)}]""", text) and re.fullmatch(r"[\s,]*", _ITEM.sub("", text[1:-1])):
+        with suppress(ValueError):
+            return [item if item is None else str(item) for item in json.loads(f"[{text[1:-1]}]")]
+        with suppress(ValueError, SyntaxError):
+            items = _ITEM.findall(text[1:-1])
+            return [ast.literal_eval(item) if item[0] in "'\"" else None if item.isalpha() else item for item in items]
+    return None

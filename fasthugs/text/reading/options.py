@@ -35,9 +35,17 @@ class ReadOptions:
     encoding: str | None = option(None, "the files' encoding; detected if not given")
     skip_broken: bool = option(False, "count and skip broken records instead of stopping")
     rules: Rule | Sequence[Rule] | None = ()
+    file_format: str | None = option(None, "what files named .txt, .md or by an unknown extension hold, such as 'csv'")
+    header: bool | str | None = option(None, "'yes' if a table's first row names its columns, 'no' if it is data", str)
+    quotes: bool | str | None = option(None, "'yes' if quotes enclose a table's cells, 'no' if they are text", str)
 
     def __post_init__(self) -> None:
         check_choice("unit", self.unit, ("line", "paragraph", "file"))
+        check_choice("file_format", self.file_format or "text", ("text", "csv", "tsv", "json", "jsonl", "fasta"))
+        for keyword in ("header", "quotes"):
+            if (answer := getattr(self, keyword)) is not None:
+                check_choice(keyword, str(answer).lower(), ("yes", "no", "true", "false"))
+                object.__setattr__(self, keyword, str(answer).lower() in ("yes", "true"))
         _check_columns("text_col", self.text_col)
         _check_columns("pair_col", self.pair_col)
         if len(self.columns) > 2 or (self.pair_col is not None and self.text_col is None):
@@ -70,7 +78,9 @@ class LabelOptions:
     label_col: Column | Sequence[Column] = option(
         "label", "the column with the label, or several columns of 0 and 1", list[str]
     )
-    label_kind: str | None = option(None, "'class', 'multi' (any number of labels) or 'number'; guessed if not given")
+    label_kind: str | None = option(
+        None, "'class', 'multi' (any number of labels) or 'number' (default: what the labels show)"
+    )
     label_sep: str | None = option(None, "what stands between several labels in one cell")
 
     def __post_init__(self) -> None:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pandas as pd
 
-from fasthugs.errors import FasthugsError, suggestion, warn
+from fasthugs.errors import FasthugsError, suggestion
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
@@ -82,10 +82,11 @@ class Sentence(NamedTuple):
 
 # %% ../../../nbs/text/reading/tags.ipynb #625b2e78
 def _mark_entities(counts: Counter[str]) -> bool:
-    "Whether tags with these `counts` mark entities: O is the commonest, or most other words' tags have a letter."
+    "Whether tags with these `counts` mark entities: O is the commonest, or most words in entities have a letter."
     has_types = any(len(tag) > 1 for tag in counts)
-    lettered = sum(count for tag, count in counts.items() if parsed(tag.upper()) and (len(tag) > 1 or not has_types))
-    return 2 * lettered > counts.total() - counts[OUTSIDE] or counts.most_common(1)[0][0] == OUTSIDE
+    bare = Counter({tag: n for tag, n in counts.items() if not parsed(tag.upper()) or (len(tag) == 1 and has_types)})
+    outside = max(bare.values(), default=0) if has_types else counts[OUTSIDE]  # which may be misspelt, as 0 or _
+    return counts.total() - bare.total() > bare.total() - outside or counts.most_common(1)[0][0] == OUTSIDE
 
 
 def _refuse(sentences: Sequence[Sentence], strays: set[str], known: Iterable[str], fault: str) -> None:
@@ -106,6 +107,10 @@ def _check_scheme(sentences: Sequence[Sentence], tags: set[str]) -> None:
     if lettered := {tag for tag in tags if len(tag) > 1 and parsed(tag.upper())} or set(filter(parsed, tags)):
         sound = set(filter(parsed, lettered)) | {OUTSIDE}
         _refuse(sentences, tags - sound, sorted(sound), "is neither O nor like B-PER")
+    kinds = {tag: (parsed(tag) or ("I", tag))[1] for tag in sorted(tags)}
+    spellings = {kind.casefold(): kind for kind in reversed(kinds.values())}
+    strays = {tag for tag, kind in kinds.items() if spellings[kind.casefold()] != kind}
+    _refuse(sentences, strays, sorted(tags - strays), "differs from another only in case")
 
 # %% ../../../nbs/text/reading/tags.ipynb #eb8bcbb3
 _STAND_INS = {"S": "SBIE", "B": "BISE", "I": "IBES", "E": "EIBS"}
@@ -129,11 +134,6 @@ class Tags:
             names = [OUTSIDE, *(f"{letter}-{kind}" for letter, kind in sorted(used, key=lambda pair: pair[::-1]))]
         else:
             names = sorted(counts)
-        spellings: dict[str, str] = {}
-        for name in names:
-            if (first := spellings.setdefault(name.casefold(), name)) != name:
-                warn(f"Took {first!r} and {name!r} for different tags; spell them alike if they are one.")
-                break
         return cls(tuple(names))
 
     @classmethod

@@ -24,7 +24,7 @@ from ... import __version__
 from ...errors import FasthugsError, warn
 from ...folders import PathLike, check_not_input, check_ours, new_folder, writing_to
 from ...locks import locked
-from ...options import from_keywords
+from ...options import from_keywords, names
 from ...signatures import takes
 from ..reading.columns import is_remembered
 from ..reading.documents import Document, Pair, ReadingLog
@@ -88,6 +88,10 @@ def _replay(spool: IO[bytes], batches: int) -> Iterator[Document]:
             yield Pair(*document) if isinstance(document, tuple) else document
 
 # %% ../../../nbs/text/storage/cache.ipynb #88121422
+_READERS_VERSION = 2  # goes up whenever a file gives other documents than before
+_NOT_IN_KEY = ("text_col", "pair_col", "rules")  # `columns` stands for the first two
+
+
 @contextmanager
 def _keyed(source: Source, reading: ReadingLog, folder: Path) -> Iterator[tuple[str, Iterable[Document]]]:
     "A key that changes whenever the documents of `source` do, and those documents."
@@ -96,8 +100,9 @@ def _keyed(source: Source, reading: ReadingLog, folder: Path) -> Iterator[tuple[
     if versions and not options.cleaners:
         files = [[file_format(path), version.content] for path, version in versions.items()]
         files += [["remembered"]] * is_remembered(reading)  # such a column may be missing, and a chosen one may not
+        settings = [getattr(options, name) for name in names(ReadOptions) if name not in _NOT_IN_KEY]
         # The release is part of the key, since a newer one may read the same file better.
-        settings = [options.columns, options.unit, options.encoding, options.skip_broken, __version__]
+        settings += [options.columns, _READERS_VERSION, __version__]
         yield digest([files, *settings]), documents
         return
     key, batches = hashlib.sha256(), 0

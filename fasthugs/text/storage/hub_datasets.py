@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../../nbs/text/storage/hub_datasets.ipynb #9ff450c4
 import gzip
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
@@ -18,6 +18,7 @@ from fasthugs.folders import PathLike, marker, new_folder, read_manifest, write_
 from fasthugs.locks import locked
 from fasthugs.options import check_counts
 from fasthugs.progress import progress_bar
+from fasthugs.text.reading.records import restored
 from fasthugs.text.storage.cache import cache_folder
 from fasthugs.text.vocabulary.vocab import digest
 
@@ -40,17 +41,6 @@ class HubSplit:
         check_counts(first=self.first)
 
 # %% ../../../nbs/text/storage/hub_datasets.ipynb #7e416911
-def _with_names(value: object, feature: object) -> object:
-    "`value` with the name of each `ClassLabel` in place of its number."
-    if isinstance(value, int) and (names := getattr(feature, "names", None)):
-        return names[value] if value >= 0 else None  # a withheld label is -1
-    if isinstance(value, list) and hasattr(feature, "feature"):
-        return [_with_names(item, feature.feature) for item in value]
-    if isinstance(value, dict) and isinstance(feature, Mapping):
-        return {key: _with_names(item, feature.get(key)) for key, item in value.items()}
-    return value
-
-# %% ../../../nbs/text/storage/hub_datasets.ipynb #fa673a81
 def _records(wanted: HubSplit, token: str | None) -> Iterator[object]:
     try:
         from datasets import load_dataset
@@ -59,8 +49,9 @@ def _records(wanted: HubSplit, token: str | None) -> Iterator[object]:
     try:
         where = {"split": wanted.split, "revision": wanted.dataset_revision, "token": token}
         stream = load_dataset(wanted.dataset, wanted.dataset_config, streaming=True, **where)
-        for record in islice(stream.decode(False) if stream.features else stream, wanted.first):
-            yield _with_names(record, stream.features)
+        features = stream.features and stream.features.to_dict()
+        for record in islice(stream.decode(False) if features else stream, wanted.first):
+            yield restored(record, features)
     except Exception as error:  # each file format and HTTP client raises types of its own
         reason = " ".join(str(error).partition("Example of usage")[0].split())[:500] or first_line(error)
         raise FasthugsError(
