@@ -105,6 +105,10 @@ def test_doubtful_text_is_read_only_on_request(content, cause):
         ["Mind, body", "Sun, moon", "Salt, pepper"],
         ["\tAn indented line", "\tand another", "\tand a third"],
         ["> Are you coming?", "Yes", "> When?", "Soon"],
+        [">me", "A" * 30, A],
+        ["| text | label |", "|---|---|", "| a b | c |"],
+        ['<p align="center"><img src="a.png"></p>', *TEXTS],
+        ['{"a": 1} is a dict', *TEXTS],
         [">hello", "YES", ">and then", "OK"],
         ["text", "image", "sound"],
         [f"\x1b[1m{text}\x1b[0m" for text in TEXTS * 9],
@@ -161,6 +165,7 @@ def test_paperwork_is_left_out_of_folders_and_patterns():
     [
         f'id,text\n1,"{A}\n2,{B}\n3,A screen of 15"\n',
         f'text;label\n"{A};x\n{B};y\nA screen of 15";x\n{C};y\n',
+        f'id,text,label\n1,"{A},x\n2,{B},\n3,A screen of 15",y\n',
         f'title,text\nFirst,"{A}\nSecond,{B}\nThird,A screen of 15"\nFourth,{C}\n',
     ],
 )
@@ -169,6 +174,15 @@ def test_rows_between_stray_quotes_are_named(content):
         read(saved("a.csv", content))
     assert read("a.csv", quotes=False)[:3] == [f'"{A}', B, 'A screen of 15"']
     assert read("a.csv", quotes=True)[0].count("\n") == 2
+
+
+def test_commas_and_line_breaks_in_a_cell_are_no_rows():
+    texts = ["tide,boats\nand more", "Dear Ann,\nyes, 1,000\n2,000 even", "潮水,涨了\n船,走了\n是,的", "f(a,b)\ng(c,d)"]
+    for columns in (["text", "label"], ["id", "text"], ["id", "text", "label"]):
+        pd.DataFrame({"id": range(100, 104), "text": texts, "label": list("xyxy")})[columns].to_csv(
+            "a.csv", index=False
+        )
+        assert read("a.csv") == texts
 
 
 @pytest.mark.parametrize("suffix", ["csv", "xlsx"])
@@ -226,6 +240,7 @@ def test_a_spreadsheet_error_is_no_text():
         (["0", "1", "about 1"], "item 3: .* among numbers"),
         (["0", "1", "1.00"], "item 3: .* another spelling of '1'"),
         (["Heart", "heart."], "item 2: .* another spelling of 'Heart'"),
+        (["[0, 10]", "[10, 20]"], "item 1: .*a list; give label_kind 'multi'"),
         (["a|b", "a"], "item 1: .*label_sep '|'"),
         (["0", "1", "9" * 5000], "among numbers"),
         (["250.00", "401.9", "428.1"] * 4, "classes or amounts"),

@@ -48,6 +48,7 @@ SOURCES = {
     "json": lambda: saved(STORIES),
     "wrapped": lambda: saved({"version": "1.1", "data": STORIES}),
     "keyed": lambda: saved(dict(zip(["first", "second"], STORIES))),
+    "by column": lambda: saved(pd.DataFrame(STORIES).to_json()),
     "jsonl": lambda: saved("\n".join(map(json.dumps, STORIES)), "a.jsonl"),
     "parquet": stories_as_parquet,
     "table": lambda: pa.Table.from_pylist(STORIES),

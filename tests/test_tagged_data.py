@@ -61,6 +61,7 @@ FILES = {
     "comments.iob2": columns("{n}\t{word}\t{tag}\t-\t-", before="# text = a b c\n"),
     "ids.tsv": columns("{word}\t{tag}", before="# id 7\tdomain=en\n"),
     "tab-in-comment.conll": columns("{word} _ _ {tag}", before="# id 7\tdomain=en\n"),
+    "settings.tsv": columns("{word}\t{tag}", before="#id=7\tdomain=en\n"),
     "document-ids.conll": columns("news/a {n} {word} {tag}"),
     "plus.conllup": "# global.columns = ID FORM NER\n" + columns("{n}\t{word}\t{tag}", before="1-2\tdu\t_\n"),
     "doubled-line-ends.conll": columns().replace("\n", "\r\r\n"),
@@ -185,6 +186,7 @@ def test_class_label_numbers_get_their_names():
         ("a.csv", FILES["lists.csv"].replace("'null'", "nan"), "line 2: a word is missing"),
         ("a.jsonl", '{"text": "Ada wrote", "label": [[0, 3, "PER"]]}', "line 1 gives its entities as spans"),
         ("a.jsonl", '{"text": "Ada", "labels": [{"start": 0, "end": 3}]}', "line 1 gives its entities as spans"),
+        ("a.conll", columns(sentences=SENTENCES * 3).replace("\n", "\n\n"), "one word each"),
         ("a.conll", "\n", "no tagged words"),
     ],
 )

@@ -40,6 +40,10 @@ def test_an_encoding_in_doubt_is_refused_even_if_broken_records_may_be_skipped()
     "first, rest, is_header",
     [
         ("review", "{text}", True),
+        ("Review Text", "{text}", True),
+        ("user_comment", "{text}", True),
+        ("Customer opinion,Sentiment", "{text},{label}", True),
+        ("Great post", "{text}", None),
         ("Bewertung,Klasse", "{text},{label}", True),
         ("Nr,What did you think of it?", "{n},{text}", True),
         ("Very nice,x", "{text},{label}", False),
@@ -61,6 +65,11 @@ def test_the_first_row_is_a_header_a_record_or_a_question(first, rest, is_header
     else:
         assert read("a.csv") == (TEXTS if is_header else with_first)
     assert read("a.csv", header=True) == TEXTS and read("a.csv", header="no") == with_first
+
+
+def test_a_new_value_above_labels_that_all_recur_is_a_name():
+    rows = [f"{text},{label}" for text in TEXTS * 5 for label in "xy"]
+    assert read(saved("a.csv", "\n".join(["Guest opinion,Overall mood", *rows]))) == [row[:-2] for row in rows]
 
 
 def test_a_usual_name_does_not_outrank_a_longer_text():

@@ -82,7 +82,7 @@ def conll_table(path: Path, reading: ReadingLog) -> Table:
         )
     header = table.pop(0) if _is_header(table[0], reading) else None
     ids = {cells[0] for cells in table}
-    is_counted = "1" in ids and all(re.fullmatch(r"\d+([-.]\d+)?", one) for one in ids)
+    is_counted = width > 2 and "1" in ids and all(re.fullmatch(r"\d+([-.]\d+)?", one) for one in ids)
     declared = [line.partition("=")[2].split() for line in texts[:5] if line.startswith("# global.columns")]
     choices = [*declared, header or (), _CONLL_U * is_counted, range(width)]
     endings = {cells[-1] for cells in table}
@@ -90,7 +90,8 @@ def conll_table(path: Path, reading: ReadingLog) -> Table:
     def is_comment(line: str, cells: list[str], is_in_sentence: bool) -> bool:
         if re.match("#+ ", cells[0]) or len(cells) != width:
             return not (is_in_sentence and " " not in line.strip())  # such a word has lost its tag
-        return not (is_in_sentence or line.count("\t") >= width - 1 or cells[-1] in endings or parsed(cells[-1]))
+        has_columns = line.count("\t") >= width - 1 and "=" not in cells[-1]
+        return not (is_in_sentence or has_columns or cells[-1] in endings or parsed(cells[-1]))
 
     def rows() -> Numbered:
         is_in_sentence = False

@@ -20,14 +20,6 @@ from fasthugs.text.reading.documents import MAX_DOCUMENT_CHARS, Broken, Numbered
 from fasthugs.text.reading.tables import Table, filled, is_number, names_a_column, table_of, top_of
 
 # %% ../../../nbs/text/reading/delimited.ipynb #a0fd4894
-def _swallows_rows(lines: Sequence[str], cells: Sequence[str], separator: str) -> bool:
-    def shape(row: Sequence[str]) -> list[object]:
-        return [len(row), *((is_number(cell), not cell[:1].strip()) for cell in (row[0], row[-1]))]
-
-    rows = [line.rstrip("\n").split(separator) for line in lines if line.strip()]
-    return len(rows) > 1 and len(cells) > 1 and all(shape(row) == shape(cells) for row in rows)
-
-# %% ../../../nbs/text/reading/delimited.ipynb #daf7c05d
 _ONE_COLUMN = "\ud800"  # a separator that no decoded text contains
 
 
@@ -38,8 +30,24 @@ class Dialect(NamedTuple):
     evenness: float = 0  # the share of rows that are as wide as the top row
     separator: str = _ONE_COLUMN
     is_spaced: bool = False  # a space follows each separator
+    labels: frozenset[str] = frozenset()  # the words at either end of the first rows
 
 
+def _swallows_rows(lines: Sequence[str], cells: Sequence[str], dialect: Dialect) -> bool:
+    def are_alike(parts: list[str], own: str) -> bool:
+        shape = re.sub(r"\d", "0", own)
+        alike = [part in dialect.labels or re.sub(r"\d", "0", part) == shape for part in parts if part]
+        return "\n" not in own and 2 * sum(alike) > len(parts)
+
+    rows = [line.rstrip("\n").split(dialect.separator) for line in lines if line.strip()]
+    if min(len(rows), len(cells)) < 2 or min(map(len, rows)) < len(cells):
+        return False
+    are_even = all(len(row) == len(cells) and not any(part[:1] == " " for part in row) for row in rows)
+    if (dialect.separator == "\t" and max(map(len, rows)) == len(cells)) or (are_even and len(rows) > 2):
+        return True
+    return are_alike([row[0] for row in rows[1:]], cells[0]) or are_alike([row[-1] for row in rows[:-1]], cells[-1])
+
+# %% ../../../nbs/text/reading/delimited.ipynb #daf7c05d
 def _parsed(lines: Iterator[str], dialect: Dialect) -> list[str] | Broken:
     limit = csv.field_size_limit(MAX_DOCUMENT_CHARS + 1)  # process-wide, so it is put back at once
     try:
@@ -66,7 +74,7 @@ def _rows(lines: Numbered, dialect: Dialect, quotes: object) -> Numbered:
         number, line = first
         if quotes is not False and '"' in line:
             cells = _parsed(more(taken := [line]), dialect)
-            if isinstance(cells, list) and len(taken) > 1 and not quotes and _swallows_rows(taken, cells, separator):
+            if isinstance(cells, list) and len(taken) > 1 and not quotes and _swallows_rows(taken, cells, dialect):
                 cells = Broken(
                     f"a quote joins {len(taken)} lines that look like rows into one cell "
                     "(give quotes 'yes' if they are one, or 'no' if quotes are part of the text)"
@@ -93,7 +101,9 @@ def dialect_of(head: Sequence[tuple[int, str]], reading: ReadingLog, separators:
             cut = sum(filled(row) > 1 and (is_tab or any(cell[:1].strip() for cell in row[1:])) for row in body)
             if len(rows[0]) > 1 and (is_named or cut >= 0.8 * len(body)):
                 evenness = sum(len(row) == len(rows[0]) for row in rows) / len(rows)
-                found.append(Dialect(is_named, evenness, separator, all(cell[:1] == " " for cell in rows[0][1:])))
+                is_spaced = all(cell[:1] == " " for cell in rows[0][1:])
+                labels = frozenset(cell for row in body for cell in (row[0], row[-1]) if not is_number(cell))
+                found.append(Dialect(is_named, evenness, separator, is_spaced, labels))
     return max(found, key=lambda dialect: dialect[:2])
 
 # %% ../../../nbs/text/reading/delimited.ipynb #9add0e90

@@ -80,9 +80,9 @@ def _is_wrapped(lines: Sequence[str]) -> bool:
 def _lookalike(lines: Sequence[str], unit: str) -> str | None:
     "What a file that begins with `lines` seems to be, and what to do about it; None for plain text."
     start, filled = "".join(lines)[:10_000], [line.strip()[:1000] for line in lines[:50] if line.strip()]
-    if _MARKUP.match(start) or re.match(r"(\s*<(?!s>|unk>)[a-z][^<>]*>){2}.*</", start):
+    if _MARKUP.match(start) or (len(filled) < 3 and re.match(r"(\s*<(?!s>|unk>)[a-z][^<>]*>){2}.*</", start)):
         return _LOOKALIKES[0][2]
-    if re.match(r">.*\n[A-Za-z*-]{20,}\n", start):
+    if re.match(r">.*\n\w{20}", start) and all(re.fullmatch(r"[>;].*|[A-Za-z*.-]+", line) for line in filled):
         return "FASTA; give file_format 'fasta' for its sequences"
     if re.match(r"@.*\n[A-Z]+\n\+", start):
         return "FASTQ; convert it to FASTA"
@@ -109,14 +109,15 @@ def _text_records(path: Path, reading: ReadingLog) -> Iterator[Records | Table]:
         return
     head = head_of(rest, 50)
     lines, first = chain(head, rest), [line[:2000] for _, line in head]
-    if is_json(start := "".join(first)) and (options.unit != "file" or file_format(path) is None):
+    start, opening = "".join(first), next((line.rstrip() for _, line in head if line.strip()), "")
+    if is_json(start) and opening[-1] in "[]{}," and (options.unit != "file" or file_format(path) is None):
         is_a_line_each = re.match(r"\s*\{[^\n]*\}\s*\n\s*\{", "".join(line for _, line in head[:9]))
         yield from (jsonl_records if is_a_line_each else json_records)(path, reading)
         return
-    if _WIKI_TAG.match(start.partition("\n")[0]):
+    if _WIKI_TAG.match(opening[:2000]):
         yield _in_units(((n, "\n" if _WIKI_TAG.match(line) else line) for n, line in lines), path, reading)
         return
-    dialect = dialect_of(head, reading)
+    dialect = dialect_of(head, reading, ",;\t" if re.search(r"(?m)^\|", start) else ",;\t|")  # not Markdown's tables
     is_even = (
         options.unit == "line" and not dialect.is_spaced and dialect.evenness >= (0.6 if dialect.is_named else 0.9)
     )

@@ -113,7 +113,9 @@ def _records_in(whole: dict, path: Path, reading: ReadingLog) -> Iterable[object
     lists = {name: value for name, value in whole.items() if isinstance(value, list)}
     if wanted == ["*"]:
         return whole.values()
-    if has_text_name(strings, reading) or any(name.startswith(f"{key}.") for name in wanted for key in whole):
+    starts = [key for name in wanted for key in whole if name.startswith(f"{key}.")]
+    are_rows = all(isinstance(whole[key], dict) and are_ids(list(whole[key])) for key in starts)  # of a column
+    if has_text_name(strings, reading) or (starts and (not are_rows or ".*" in "".join(wanted))):
         return [whole]
     if {"columns", "data"} <= lists.keys() and all(isinstance(row, list) for row in lists["data"]):
         return (dict(zip(map(str, lists["columns"]), row)) for row in lists["data"])

@@ -61,7 +61,8 @@ def _label(cells: Sequence[object], options: LabelOptions) -> str | list[str]:
     if isinstance(cell, list | tuple | set | np.ndarray):
         return [name for part in cell if (name := _name(part))]
     name = _name(cell)
-    parts: Sequence[object] | None = printed_list(name) if is_multi or options.label_kind is None else None
+    is_list = is_multi or (options.label_kind is None and not re.match(r"\[-?\d", name))  # [0, 10] may be a range
+    parts: Sequence[object] | None = printed_list(name) if is_list else None
     if parts is None and is_multi:
         is_bracketed = re.fullmatch(r"\[[^][]*\]", name)  # a list without quotes
         parts = re.split("[,;]", name[1:-1]) if is_bracketed else as_text(cell).split(options.label_sep or ";")
@@ -157,6 +158,8 @@ def _doubts(names: Sequence[str], kind: str) -> Iterator[tuple[str, str]]:
             yield name, "a missing value; empty those cells"
         if words == [name] and len(names) > 2:
             yield name, "a slip among numbers; mend it"
+        if re.fullmatch(r"\[.*[, ].*\]" if kind == "class" else r"\[.*\]", name):
+            yield name, "a list; give label_kind 'multi'"
         for mark in ",;|" if kind == "class" else "":
             if mark in name and known & set(map(str.strip, name.split(mark))):
                 yield name, f"several labels; give label_sep {mark!r}"

@@ -86,7 +86,7 @@ def _as_records(source: object) -> object:
 
 
 def _rows_in(source: object, reading: ReadingLog) -> Iterator[tuple[list[_Row], str, bool]]:
-    "For each file or sheet: its rows, its place, and whether its columns have names."
+    "For each file or sheet: its rows, its place, and whether it is a table rather than bare CoNLL columns."
     if (paths := paths_in(source)) is None:
         records = object_records(_as_records(source), reading)
         yield list(_record_rows(records)), records.place, True
@@ -94,7 +94,8 @@ def _rows_in(source: object, reading: ReadingLog) -> Iterator[tuple[list[_Row], 
         with reading_from(file):
             for part in _tables(file, reading):
                 if isinstance(part, Table):
-                    yield list(_table_rows(part, reading)), f"{part.source}, {part.unit}", isinstance(part.names, list)
+                    is_table = isinstance(part.names, list) or file_format(file) in (".csv", ".xlsx")
+                    yield list(_table_rows(part, reading)), f"{part.source}, {part.unit}", is_table
                 else:
                     yield list(_record_rows(part)), part.place, True
 
@@ -183,14 +184,15 @@ def _runs(rows: Sequence[_Row]) -> list[list[_Row]]:
     return runs
 
 
-def _check_runs(runs: Sequence[Sequence[_Row]], place: str, has_names: bool) -> None:
+def _check_runs(runs: Sequence[Sequence[_Row]], place: str, is_table: bool) -> None:
     rows = [row for run in runs[:100] for row in run if not isinstance(row.tags, Broken)]
     if rows and sum(len(as_text(row.words).split()) for row in rows) >= 2 * len(rows):
         raise FasthugsError(
             f"{place} {rows[0].number} has one label for a whole text, but a tagger needs a tag for each word; "
             "check label_col, or train a classifier."
         )
-    if has_names and len(runs) == 1 < len(rows) and not as_text(rows[0].sentence):
+    are_parted = len(runs) > 20 and max(map(len, runs)) == 1  # by a blank line after every word
+    if (are_parted or (is_table and len(runs) == 1)) and len(rows) > 1 and not as_text(rows[0].sentence):
         raise FasthugsError(
             f"{place}s {rows[0].number} to {rows[-1].number} have one word each, and nothing shows where a sentence "
             "ends; give sentence_col, or a list of words and a list of tags for each sentence."
@@ -258,12 +260,12 @@ def read_sentences(source: object, options: ReadOptions, tagging: TagOptions) ->
             warn(
                 f"Read {len(files)} files as one source, training and test files among them; give each part by itself."
             )
-    for rows, place, has_names in _rows_in(source, reading):
+    for rows, place, is_table in _rows_in(source, reading):
         if is_whole := _are_whole(rows):
             _refuse_offsets(rows, place)
             runs = [[row] for row in rows if not all(isinstance(cell, str) and not cell for cell in row[1:3])]
         else:
-            _check_runs(runs := _runs(rows), place, has_names)
+            _check_runs(runs := _runs(rows), place, is_table)
         sentences += filter(None, (_sentence(run, is_whole, place, names, reading) for run in runs))
     reading.finish()
     _check_sentences(sentences, bool(names))

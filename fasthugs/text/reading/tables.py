@@ -33,7 +33,8 @@ from fasthugs.text.reading.documents import Broken, ErrorCell, Numbered, Reading
 Cells = Sequence[object]
 _COMMON_NAMES = USUAL_NAMES | set(
     "id label labels title review reviews comment comments message tweet tweets post description summary question "
-    "answer query prompt response article note notes feedback transcript caption headline sequence smiles".split()
+    "answer query prompt response article note notes feedback transcript caption headline sequence smiles "
+    "sentiment category rating texto texte testo tekst текст 文本".split()
 )
 
 
@@ -44,7 +45,8 @@ def filled(cells: Cells | Broken) -> int:
 
 def names_a_column(cells: Cells, reading: ReadingLog) -> bool:
     "Whether one of `cells` is a name that was asked for, or one that columns often have."
-    return has_text_name(cells, reading) or not _COMMON_NAMES.isdisjoint(map(plain_name, cells))
+    ends = [re.sub(r"(?i)^\w+(_| (?=text$))", "", str(cell).strip()) for cell in cells]  # as in user_review
+    return has_text_name(cells, reading) or not _COMMON_NAMES.isdisjoint(map(plain_name, ends))
 
 
 def top_of(rows: Sequence[Cells], reading: ReadingLog) -> int:
@@ -53,7 +55,8 @@ def top_of(rows: Sequence[Cells], reading: ReadingLog) -> int:
     usual, above = mode(reversed(widths.values())), []
     for i in islice(widths, 20):
         above.append(i)
-        if widths[i] >= usual and (usual > 1 or (i + 1 in widths and not str(rows[i][0]).startswith("#"))):
+        is_marked = str(rows[i][0]).startswith("#") or (len(above) == 1 and i + 1 not in widths)
+        if widths[i] >= usual and (usual > 1 or not is_marked):
             break
     named = [i for i in above if names_a_column(rows[i], reading)]
     return max(named, key=widths.__getitem__, default=above[-1] if usual > 1 else above[0])
@@ -71,15 +74,19 @@ def _is_header(first: Cells, below: Sequence[Cells], reading: ReadingLog) -> boo
     columns = [(name, [str(row[i]).strip() for row in below if filled(row[i : i + 1])]) for i, name in names.items()]
     has_sentence = any(wordiness(name) >= 5 or name.endswith((".", "!", "。")) for name in names.values())
     is_counted = list(names.values()) == list(map(str, range(len(names))))  # as pandas names nameless columns
+    if any(re.fullmatch(r"O|[BI]-\w+", name) and "O" in cells for name, cells in columns):
+        return False
     if is_counted or (has_text_name(first, reading) and not has_sentence):
         return True
     above_numbers = [name for name, cells in columns if cells and all(map(is_number, cells))]
     signs = [is_named, not all(map(is_number, above_numbers))]
     is_amount = any(is_number(name) and not re.fullmatch(r"(19|20)\d\d", name) for name in above_numbers)
-    if is_amount or any(name in cells or (name[:2] in ("B-", "I-") and "O" in cells) for name, cells in columns):
+    if is_amount or any(name in cells for name, cells in columns):
         return all(signs) or (None if any(signs) else False)
     are_words = len(first) > 1 and all(wordiness(name) < 2 for name in names.values())
-    if any(signs) or (are_words and any(cells and min(map(wordiness, cells)) >= 2 for _, cells in columns)):
+    above_prose = any(cells and min(map(wordiness, cells)) >= 2 for _, cells in columns)
+    above_labels = any(0 < 10 * len(set(cells)) <= len(cells) for _, cells in columns)
+    if any(signs) or (are_words and above_prose) or (above_labels and not has_sentence):
         return True
     return False if has_sentence else None
 
