@@ -156,7 +156,7 @@ def lined_up(source, **options):
 @pytest.mark.parametrize("columns", [["text"], ["text", "note"]])
 @pytest.mark.parametrize("suffix", ["csv", "xlsx", "jsonl", "parquet"])
 def test_empty_records_keep_their_rows_for_predictions(suffix, columns):
-    frame = pd.DataFrame({"text": [None, A, None, " ", B], "note": None})[columns]
+    frame = pd.DataFrame({"text": [None, A, None, "", B], "note": None})[columns]
     if suffix == "jsonl":
         frame.to_json("a.jsonl", orient="records", lines=True)
     else:

@@ -169,11 +169,12 @@ class ReadingLog:
         except Broken as fault:
             self.reject(place, str(fault))
             return None
-        texts = list(map(self._cleaned, texts_of(document)))
-        if None in texts or not any(map(str.strip, filter(None, texts)) if texts else [document]):
-            self.empty += not self.keeps_empty
-            return Pair("", "") if self.keeps_empty and len(texts) == 2 else None
-        return Pair._make(texts) if len(texts) == 2 else texts[0] if texts else document
+        cleaned = list(map(self._cleaned, texts_of(document)))
+        texts = [""] * len(cleaned) if None in cleaned else list(map(str, cleaned))
+        if not self.keeps_empty and not (any(map(str.strip, texts)) if texts else document):
+            self.empty += 1
+            return None
+        return Pair(*texts) if len(texts) == 2 else texts[0] if texts else document
 
     def _cleaned(self, text: str) -> str | None:
         for rule in self.options.cleaners:
