@@ -7,13 +7,14 @@ __all__ = []
 
 # %% ../nbs/locks.ipynb #5e5ff53c
 import errno
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from filelock import FileLock
 
 from fasthugs.errors import warn
+from fasthugs.folders import new_folder, writing_to
 
 # %% ../nbs/locks.ipynb #5d2dbb57
 _NO_LOCKS_HERE = {errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP}
@@ -30,3 +31,17 @@ def locked(path: Path, patience: float = -1) -> Iterator[None]:
                 raise
             warn(f"The file system of {path.parent} has no locks, so take care that only one process writes there.")
         yield
+
+# %% ../nbs/locks.ipynb #9c1a19f2
+def lock_beside(path: Path, patience: float = -1) -> AbstractContextManager:
+    return locked(path.with_name(f".{path.name}.lock"), patience)
+
+
+def built_once(file: Path, build: Callable[[Path], object]) -> Path:
+    "Return `file`. If it is missing, `build` first fills a scratch folder that then becomes its folder."
+    if not file.exists():
+        with writing_to(file.parent), lock_beside(file.parent):
+            if not file.exists():
+                with new_folder(file.parent) as partial:
+                    build(partial)
+    return file

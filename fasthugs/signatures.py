@@ -20,6 +20,7 @@ def _keywords(target: Callable[..., object]) -> dict[str, tuple[_Parameter, str]
     "The optional parameters of a function or an options class, each with its help."
     target = getattr(target, "__func__", target)  # a class method, named in its class's body
     helps = {field.name: field.metadata.get("help", "") for field in fields(target)} if is_dataclass(target) else {}
+    helps = getattr(target, "helps", helps)  # of a function that `takes` has been used on
     optional = (p for p in inspect.signature(target).parameters.values() if p.default is not p.empty)
     return {p.name: (p.replace(kind=p.KEYWORD_ONLY, annotation=p.empty), helps.get(p.name, "")) for p in optional}
 
@@ -33,6 +34,7 @@ def takes(*targets: Callable[..., object], but: Collection[str] = ()) -> Callabl
         offered = {name: entry for target in targets for name, entry in _keywords(target).items()}
         added = [entry for name, entry in offered.items() if name not in signature.parameters and name not in but]
         vars(function)["__signature__"] = signature.replace(parameters=[*own, *(p for p, _ in added), rest])
+        vars(function)["helps"] = {p.name: help for p, help in added}
         if listed := "".join(f"\n- `{p.name}`: {help}" for p, help in added if help):
             function.__doc__ = f"{inspect.cleandoc(function.__doc__ or '')}\n\nOptions:\n{listed}"
         return function

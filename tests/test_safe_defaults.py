@@ -87,7 +87,8 @@ def test_a_flag_that_gives_the_usual_default_still_wins(tok, corpus, capsys):
     )
     assert (
         main(
-            f"pretrain {corpus} --model mini --tokenizer topics --max-seq-len 64 --steps 1 --accumulate 1 --out run".split()
+            f"pretrain {corpus} --model mini --tokenizer topics --max-seq-len 64 --steps 1 --accumulate 1 "
+            "--out run".split()
         )
         == 0
     )

@@ -85,11 +85,11 @@ def test_another_length_needs_no_new_store(tok):
     assert clear_cache("cache") > 0 and list_cache("cache") == []
 
 
-def test_a_guess_is_announced_again_from_the_cache(tok):
-    Path("a.txt").write_bytes("the café".encode("cp1252"))
+def test_what_was_passed_over_is_announced_again_from_the_cache(tok):
+    Path("a.csv").write_text("id,text\n1,the cat\n2,\n")
     for encode in (None, must_not_tokenize):
-        with pytest.warns(FasthugsWarning, match="cp1252"):
-            store_of("a.txt", tok, encode)
+        with pytest.warns(FasthugsWarning, match="no text"):
+            store_of("a.csv", tok, encode)
 
 
 def test_a_damaged_cached_store_is_built_again(tok):

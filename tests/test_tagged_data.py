@@ -17,7 +17,7 @@ from test_token_ids import KINDS, plain  # noqa: F401
 
 from fasthugs.data.options import TaggerOptions
 from fasthugs.data.tagged import TaggerDataLoaders
-from fasthugs.data.word_rows import WordStore, word_spans
+from fasthugs.data.word_rows import WordStore
 from fasthugs.errors import FasthugsError, FasthugsWarning
 from fasthugs.text.reading.sentences import read_sentences
 from fasthugs.text.reading.tags import ALL_TYPES, Sentence, Tags, entities, entity_scores
@@ -214,7 +214,7 @@ def test_a_skipped_line_takes_its_sentence_along():
 
 
 def texts_of(dl):
-    return [dl.store.texts[number] for number in dl.sentence_numbers]
+    return [dl.store.documents[number] for number in dl.sentence_numbers]
 
 
 def test_the_parts_of_a_folder_or_a_dataset_dict_stay_apart(tok):
@@ -225,8 +225,7 @@ def test_the_parts_of_a_folder_or_a_dataset_dict_stay_apart(tok):
     for source in ("data", datasets.DatasetDict({n: datasets.Dataset.from_pandas(t) for n, t in tables.items()})):
         dls = TaggerDataLoaders.from_source(source, tok)
         assert (dls.train.n, texts_of(dls.valid), texts_of(dls.test_dl(source))) == (2, ["#Lyme"], ["Ada"])
-    with pytest.warns(FasthugsWarning, match="training and test files among them"):
-        read("data/*.conll")
+    assert texts_of(TaggerDataLoaders.from_files("data/*.conll", tok).valid) == ["#Lyme"]
     with pytest.raises(FasthugsError, match="b.conll, line 2: the tag 'B-ORG' was not seen in training"):
         dls.test_dl(saved("b.conll", "the O\nUN B-ORG\n"))
 
@@ -289,8 +288,6 @@ def test_a_word_that_the_tokenizer_drops_keeps_its_place(plain):  # noqa: F811
     vocab, words = Vocab(plain["lowercase"]), ["\u200b", "the", "", "\xad", "list", "\u200b"]
     store = WordStore.of([Sentence(words, ["A"] * 6)], Tags(("A",)), vocab)
     assert vocab.tok.convert_ids_to_tokens(store.tokens[store.firsts]) == "[UNK] the [UNK] [UNK] list [UNK]".split()
-    raw = WordStore([text := " ".join(words)], [word_spans(text)], vocab, keep_all=False)
-    assert [text[start:end] for start, end in raw.spans[0]] == ["the", "list"] and len(raw.tokens) == 2
 
 
 @pytest.mark.parametrize("max_seq_len", [3, 9, 64])

@@ -9,7 +9,6 @@ __all__ = ['demo', 'evaluate', 'probe', 'compare', 'fill', 'score', 'predict', '
 # %% ../../nbs/cli/commands.ipynb #620897be
 import json
 import warnings
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,8 @@ from typing import Any
 from .. import lm  # first, so that fastai is imported quietly
 from ..folders import check_writable
 from ..text.reading.files import find_files
+from ..text.reading.sources import matches_in
+from ..text.storage.cache import size_of
 
 # isort: split
 from . import training
@@ -24,7 +25,6 @@ from .hub_data import check_dataset_flags, with_dataset
 from .settings import Settings, labels_to_write, only, show
 from ..data.corpus import stores_of
 from ..data.options import BatchOptions, DataOptions
-from ..data.recipes import check_paths
 from ..errors import FasthugsError, FasthugsWarning
 from ..folders import check_not_input, check_ours
 from ..hub import Hub
@@ -33,7 +33,6 @@ from ..tasks.demo import demo as run_demo
 from ..tasks.runs import compared, side_by_side
 from ..tasks.seeds import RunStoppedError
 from ..text.reading.documents import texts_of
-from ..text.reading.files import expand
 from ..text.reading.options import LabelOptions, ReadOptions, TagOptions
 from ..text.reading.sources import Paths
 from ..text.storage.cache import cache_folder
@@ -100,7 +99,6 @@ def score(settings: Settings) -> None:
 def predict(settings: Settings) -> None:
     out, source = check_table_path(settings["out"]), Paths(settings["data"])
     check_writable(out)
-    check_paths(source)
     check_not_input(out, find_files(settings["data"]))
     if out.exists() and not settings["overwrite"]:
         raise FasthugsError(f"{out} exists; give another --out, or --overwrite.")
@@ -121,7 +119,7 @@ def _vocab(name: str, settings: Settings) -> Vocab:
 def inspect(settings: Settings) -> None:
     vocab, options = _vocab(settings["model"], settings), DataOptions(**only(settings, DataOptions))
     stores = stores_of(Paths(settings["data"]), lm.MLMTokenizer(vocab), options)
-    files = [match for path in settings["data"] for match in expand(path) if not is_store(match)]
+    files = [match for match in matches_in(Paths(settings["data"])) if not is_store(match)]
     documents = lm.read_documents(Paths(files), **only(settings, ReadOptions)) if files else ()
     with warnings.catch_warnings(action="ignore", category=FasthugsWarning):  # the first reading has given them
         report = report_on(stores, vocab, (text for document in documents for text in texts_of(document)))
@@ -194,9 +192,11 @@ def cache(settings: Settings) -> None:
     stores = lm.list_cache(folder)
     show(f"{len(stores)} token store(s) in {folder}")
     for store in stores:
-        size, about = sum(file.stat().st_size for file in store.path.iterdir()), store.manifest
+        size, about = size_of(store.path), store.manifest
         names_in_it = ", ".join([about["tokenizer"]["name"], *about["sources"]])
         show(f"{store.path.name}  {size / 1e6:>9,.1f} MB  {about['tokens']:>15,} tokens  {names_in_it}")
+    for model in folder.glob("model-*"):
+        show(f"{model.name}  {size_of(model) / 1e6:>9,.1f} MB  a checkpoint, completed to a model")
     for file, origin in list_datasets(folder).items():
         parts = [origin.dataset, origin.dataset_config, origin.split, origin.first and f"first {origin.first:,}"]
         show(f"{file.parent.name}  {file.stat().st_size / 1e6:>7,.1f} MB  {', '.join(map(str, filter(None, parts)))}")
@@ -204,12 +204,10 @@ def cache(settings: Settings) -> None:
 # %% ../../nbs/cli/commands.ipynb #1eeed6f5
 def run(command: str, settings: Settings) -> int:
     "Run `command`, and return its exit code."
-    trains = [training.pretrain, training.classify, training.tag]  # which fetch only once they have checked the rest
-    others: list[Callable[[Settings], int | None]] = [demo, evaluate, probe, compare, fill, score, predict]
-    others += [inspect, prepare, tokenizer, shrink, transplant, doctor, cache]
-    function = next(function for function in (*trains, *others) if function.__name__ == command)
+    trainer = {"pretrain": training.pretrain, "classify": training.classify, "tag": training.tag}.get(command)
     check_dataset_flags(settings)
     try:
-        return function(settings if function in trains else with_dataset(settings)) or 0
+        # A trainer fetches its dataset only once it has checked the rest.
+        return trainer(settings) if trainer else globals()[command](with_dataset(settings)) or 0
     except RunStoppedError as stop:  # the run has said so itself
         return training.exit_code(stop.reason)

@@ -74,8 +74,8 @@ _HEADINGS = {
     "validation": "valid valid_pct test test_pct parts watch eval_every patience restore_best valid_seed allow_overlap",
     "probes at each validation": "pairs good_col bad_col within_word retrieval query_col cloze answer_col",
     "a dataset from the Hugging Face Hub": "dataset dataset_config split valid_split test_split first dataset_revision",
-    "reading the data": "pair_col label_kind label_sep sentence_col tag_names unit encoding skip_broken dedupe weights "
-    "join cache_dir",
+    "reading the data": "pair_col label_kind label_sep sentence_col tag_names unit encoding file_format header "
+    "quotes skip_broken dedupe weights join cache_dir",
     "a new model or tokenizer": "scratch tokenizer vocab_size recipe plain_encoder",
     "optimizing": "accumulate accumulate_tokens schedule warmup wd optimizer clip label_smoothing prune",
     "masking": "mlm_probability train_mlm_probability strategy mask_token_prob random_token_prob",

@@ -127,7 +127,7 @@ def probe(flags: Flags) -> None:
     flags.options(ProbeOptions)
     flags.flag("by", str, "also give figures for each value of this column", metavar="COL")
     flags.flag("json", bool, "print JSON")
-    flags.options(DataOptions, ["text_col", "encoding", "skip_broken", "max_seq_len"])
+    flags.options(DataOptions, {*names(ReadOptions), "max_seq_len"} - {"pair_col", "unit"})
     flags.options(RunSettings, ["device"])
 
 

@@ -46,9 +46,8 @@ from ..tasks.comparing.figures import figures_of
 from ..tasks.comparing.intervals import with_intervals
 from ..tasks.scratch import lacks_tokenizer, run_tokenizer, with_preset_sizes
 from ..tasks.seeds import scored_loader, with_test_set
-from ..text.reading.files import expand
 from ..text.reading.options import ReadOptions
-from ..text.reading.sources import Paths
+from ..text.reading.sources import Paths, matches_in
 from ..text.split_options import SplitOptions
 from ..text.vocabulary.vocab import Vocab
 from ..text.writing import write_table
@@ -73,9 +72,7 @@ def _check(settings: Settings, command: str, folder_kind: str, options: type) ->
     check_whole(RECIPES[0], RECIPES[-1], recipe=settings.get("recipe"))
     check_counts(2, members=settings["members"])
     check_counts(0, top_k=settings.get("top_k"))
-    inputs = [
-        match for name in ("data", "valid", "test") for path in settings.get(name) or () for match in expand(path)
-    ]
+    inputs = matches_in(*(Paths(settings.get(name) or ()) for name in ("data", "valid", "test")))
     if settings["out"]:
         folder = check_ours(settings["out"], folder_kind)
         for output in ("predictions.csv", "results.csv", "metrics.jsonl", "model"):

@@ -18,11 +18,10 @@ from .. import migrate
 from .options import DataOptions
 from .transforms import AddSpecialTokens, MLMTokenizer, PairIds
 from ..errors import FasthugsError
-from ..folders import PathLike, new_folder, writing_to
-from ..locks import locked
+from ..folders import PathLike
+from ..locks import built_once
 from ..text.reading.documents import Pair
-from ..text.reading.files import expand
-from ..text.reading.sources import Paths, Source, paths_in
+from ..text.reading.sources import Paths, Source, matches_in
 from ..text.split import Keyed, Parts, Split
 from ..text.storage.cache import cache_folder, cached_store
 from ..text.storage.store import TokenStore, is_store
@@ -33,18 +32,15 @@ def _prepared(path: Path, vocab: Vocab, cache_dir: PathLike | None) -> TokenStor
     store = TokenStore(path)
     store.check_tokenizer(vocab)
     if "keys" not in store.manifest:
-        store.keys_file = (folder := cache_folder(cache_dir) / f"keys-{store.content_hash}") / "keys.bin"
-        with writing_to(folder), locked(folder.with_name(f".{folder.name}.lock")):
-            if not store.keys_file.exists():
-                texts = migrate.texts_in(store, vocab.tok.decode)
-                with new_folder(folder) as partial:
-                    Keyed.of(Pair(*own) if own[1:] else own[0] for own in texts).keys.tofile(partial / "keys.bin")
+        documents = (Pair(*own) if own[1:] else own[0] for own in migrate.texts_in(store, vocab.tok.decode))
+        file = cache_folder(cache_dir) / f"keys-{store.content_hash}/keys.bin"
+        store.keys_file = built_once(file, lambda folder: Keyed.of(documents).keys.tofile(folder / file.name))
     return store
 
 
 def stores_of(source: object, tokenizer: MLMTokenizer, options: DataOptions) -> list[TokenStore]:
     "The prepared stores in `source`, and one cached store for all its text."
-    matches = [match for path in paths_in(source) or () for match in expand(path)]
+    matches = matches_in(source)
     stores = [_prepared(match, tokenizer.vocab, options.cache_dir) for match in matches if is_store(match)]
     if stores and options.cleaners:
         raise FasthugsError(f"{stores[0].path} is tokenized already, so rules cannot reach it; give them to prepare.")

@@ -6,7 +6,7 @@
 __all__ = ['MLMDataLoaders', 'held_out_loader', 'MLMBlock']
 
 # %% ../../nbs/data/factories.ipynb #b0247571
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from fastai.torch_core import default_device
 from fasttransform import Pipeline
 
 from .corpus import Corpus, stores_of
-from .loader import ShuffledSortedDL
+from .loader import ShuffledSortedDL, own_loader
 from .options import DataOptions, MaskOptions
 from .recipes import NO_SOURCE, RecipeLoaders, options_with, pop_hub, vocab_and_options
 from .transforms import AddSpecialTokens, MLMTokenizer, MLMTokensLabels
@@ -28,8 +28,8 @@ from ..hub import Hub
 from ..options import from_keywords, names
 from ..signatures import takes
 from ..text.reading.options import ReadOptions
-from ..text.reading.sources import Paths, Source, Texts, paths_in
-from ..text.split import Sources, Split, parts_of
+from ..text.reading.sources import Source, Texts, paths_in
+from ..text.split import Sources, Split
 from ..text.split_options import DEFAULT_SEED
 from ..text.storage.store import TokenStore
 from ..text.vocabulary.vocab import TokenizerSource, Vocab
@@ -89,35 +89,6 @@ class MLMDataLoaders(RecipeLoaders):
         """
         return cls.from_source(Texts(texts), tok, **kwargs)
 
-    @classmethod
-    @takes(from_source, DataOptions)
-    def from_df(cls, df: pd.DataFrame, tok: TokenizerSource, **kwargs: Any) -> "MLMDataLoaders":
-        """From a pandas DataFrame.
-
-        >>> dls = MLMDataLoaders.from_df(df, "distilbert/distilroberta-base", max_seq_len=256)
-        """
-        return cls.from_source(df, tok, **kwargs)
-
-    @classmethod
-    @takes(from_source, DataOptions)
-    def from_files(cls, paths: PathLike | Iterable[PathLike], tok: TokenizerSource, **kwargs: Any) -> "MLMDataLoaders":
-        """From files, folders, glob patterns and prepared token stores.
-
-        >>> dls = MLMDataLoaders.from_files("abstracts.csv", "distilbert/distilroberta-base", max_seq_len=256)
-        """
-        return cls.from_source(Paths.of(paths), tok, **kwargs)
-
-    @classmethod
-    @takes(from_source, DataOptions)
-    def from_dataset(cls, ds: Source, tok: TokenizerSource, **kwargs: Any) -> "MLMDataLoaders":
-        """From a Hugging Face dataset; of a `DatasetDict`, the splits 'train' and 'validation'.
-
-        >>> dls = MLMDataLoaders.from_dataset(load_dataset("org/name"), tok, max_seq_len=256)
-        """
-        if isinstance(ds, Mapping) and "train" in ds and not parts_of(ds):  # its other splits have names of their own
-            ds = ds["train"]
-        return cls.from_source(ds, tok, **kwargs)
-
     @takes(ReadOptions)
     def test_dl(
         self, test_items: Source, with_labels: bool = True, rm_type_tfms: object = None, **kwargs: Any
@@ -129,31 +100,19 @@ class MLMDataLoaders(RecipeLoaders):
         return held_out_loader(self, test_items, **kwargs)
 
 # %% ../../nbs/data/factories.ipynb #15111434
+_OF_READING = (*names(ReadOptions), "cache_dir")
+_OF_BATCHING = ("bs", "max_tokens", "max_seq_len", "seed", "join", "shuffle", "num_workers", "device")
+
+
 def held_out_loader(dls: DataLoaders, source: Any, **kwargs: Any) -> ShuffledSortedDL:
     "A loader like `dls.valid` over `source`. Keywords say how to read the source, or how to batch it."
-    if not isinstance(dls.valid, ShuffledSortedDL):
-        raise FasthugsError(
-            "Loading another source needs ShuffledSortedDL; build the loaders with dl_type=ShuffledSortedDL."
-        )
-    known = [
-        *names(ReadOptions),
-        "cache_dir",
-        "bs",
-        "max_tokens",
-        "max_seq_len",
-        "seed",
-        "join",
-        "shuffle",
-        "num_workers",
-        "device",
-    ]
-    for name in kwargs.keys() - set(known):
+    for name in kwargs.keys() - set(known := [*_OF_READING, *_OF_BATCHING]):
         raise FasthugsError(
             f"There is no option {name!r} for a held-out source{suggestion(name, known)}; "
             "it is masked like the validation set."
         )
-    reading = {name: kwargs.pop(name) for name in (*names(ReadOptions), "cache_dir") if name in kwargs}
-    options, stages = options_with(dls, reading), dls.valid.stages
+    reading = {name: kwargs.pop(name) for name in _OF_READING if name in kwargs}
+    options, stages = options_with(dls, reading), own_loader(dls.valid, "Loading another source").stages
     tfms = Pipeline([stages.tokenizer, stages.framer, *stages.on_rows])
     return dls.valid.new(Corpus(stores_of(source, stages.tokenizer, options), tfms, 1), **kwargs)
 

@@ -13,6 +13,7 @@ from fastai.imports import dispatch
 from fastcore.foundation import L
 from torch import Tensor
 
+from fasthugs.data.display import shown
 from fasthugs.errors import printable
 from fasthugs.progress import in_notebook
 from fasthugs.text.vocabulary.vocab import Vocab
@@ -43,9 +44,7 @@ def display_table(frame: pd.DataFrame) -> None:
     "Display `frame` with room for its texts."
     with pd.option_context("display.max_colwidth", 300 if in_notebook() else 80, "display.html.use_mathjax", False):
         if in_notebook():
-            from IPython.display import display
-
-            display(frame)
+            shown(frame)
         else:
             print(printable(frame.to_string(max_colwidth=80, max_rows=60, max_cols=20), keep="\n"))
 

@@ -7,7 +7,7 @@ __all__ = ['LabelledStore', 'text_columns', 'LabelledDL', 'ClassifierDataLoaders
 
 # %% ../../nbs/data/labelled.ipynb #2cb202be
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -30,7 +30,6 @@ from ..signatures import takes
 from ..text.reading.documents import Document, Pair
 from ..text.reading.labels import Example, Labels, read_examples
 from ..text.reading.options import LabelOptions, ReadOptions
-from ..text.reading.sources import Paths
 from ..text.split import Sources, held_out_part
 from ..text.storage.store import MemoryStore, encoded_batches
 from ..text.vocabulary.ragged import Ragged
@@ -186,26 +185,6 @@ class ClassifierDataLoaders(LabelledLoaders):
         stores = [own and LabelledStore.of(own, labels, vocab) for own in examples]
         loader, device = partial(LabelledDL, labels=labels), device or default_device()
         return cls._over(stores, options, vocab, loader, path=path, device=device).remember(source, options, sides)
-
-    @classmethod
-    @takes(from_source, ClassifierOptions)
-    def from_files(
-        cls, paths: PathLike | Iterable[PathLike], tok: TokenizerSource, **kwargs: Any
-    ) -> "ClassifierDataLoaders":
-        """From tables and JSON files, folders and glob patterns.
-
-        >>> dls = ClassifierDataLoaders.from_files("labelled.csv", "runs/med/model", label_col="label")
-        """
-        return cls.from_source(Paths.of(paths), tok, **kwargs)
-
-    @classmethod
-    @takes(from_source, ClassifierOptions)
-    def from_df(cls, df: pd.DataFrame, tok: TokenizerSource, **kwargs: Any) -> "ClassifierDataLoaders":
-        """From a pandas DataFrame.
-
-        >>> dls = ClassifierDataLoaders.from_df(df, "runs/med/model", label_col="label", valid_pct=0.2)
-        """
-        return cls.from_source(df, tok, **kwargs)
 
     def loader_for(self, store: LabelledStore) -> LabelledDL:
         "A loader like `valid` over `store`."

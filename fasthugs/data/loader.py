@@ -22,7 +22,7 @@ from fasttransform import Pipeline
 from torch import Tensor
 
 from .corpus import Corpus
-from .display import MaskedRows
+from .display import MaskedRows, shown
 from .masking import IGNORE
 from .on_the_fly import Stages, tokenize_items
 from .options import BatchOptions
@@ -371,5 +371,11 @@ class ShuffledSortedDL(WindowedDL):
         b = b or self.one_batch()
         if len(b) < 2:
             raise FasthugsError("This loader masks nothing; build it with after_batch=MLMTokensLabels(tok).")
-        masked = MaskedRows.of(self.vocab, b[0][:max_n], b[1][:max_n], trunc_at=trunc_at)
-        return masked.show() if show else masked  # type: ignore[func-returns-value]
+        return shown(MaskedRows.of(self.vocab, b[0][:max_n], b[1][:max_n], trunc_at=trunc_at), show)
+
+# %% ../../nbs/data/loader.ipynb #48bb2b41
+def own_loader(dl: object, needed_by: str) -> ShuffledSortedDL:
+    "`dl`, if it is a `ShuffledSortedDL`."
+    if not isinstance(dl, ShuffledSortedDL):
+        raise FasthugsError(f"{needed_by} needs ShuffledSortedDL; build the loaders with dl_type=ShuffledSortedDL.")
+    return dl

@@ -6,7 +6,7 @@
 __all__ = ['find_tagged', 'TaggerDataLoaders']
 
 # %% ../../nbs/data/tagged.ipynb #534bdff4
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ import torch
 from fastai.torch_core import default_device
 
 from fasthugs.data.corpus import Corpus
-from fasthugs.data.display import TaggedRows
+from fasthugs.data.display import TaggedRows, shown
 from fasthugs.data.interpreting import VocabAndNames
 from fasthugs.data.loader import ShuffledSortedDL, Tensors
 from fasthugs.data.masking import IGNORE
@@ -28,9 +28,7 @@ from fasthugs.hub import Hub
 from fasthugs.signatures import takes
 from fasthugs.text.reading.files import find_files
 from fasthugs.text.reading.options import ReadOptions, TagOptions
-from fasthugs.text.reading.sentences import _is_tagged_data as is_tagged_data
-from fasthugs.text.reading.sentences import read_sentences
-from fasthugs.text.reading.sources import Paths
+from fasthugs.text.reading.sentences import is_tagged_data, read_sentences
 from fasthugs.text.reading.tags import Entity, Tags
 from fasthugs.text.split import Sources, held_out_part
 
@@ -101,12 +99,12 @@ class TaggedDL(ShuffledSortedDL):
         self, b: Tensors | None = None, max_n: int = 6, show: bool = True, **kwargs: object
     ) -> TaggedRows | None:
         "Show rows as the model gets them, with their entities marked."
-        shown = TaggedRows([])
+        marked = TaggedRows([])
         for x, y in zip(*(part[:max_n].cpu().numpy() for part in b or self.one_batch())):
             firsts, end = np.flatnonzero(y != IGNORE), (x != self.vocab.pad_id).sum() - len(self.vocab.frame.single[1])
             words = [self.vocab.tok.decode(ids).strip() for ids in np.split(x[:end], firsts)[1:]]
-            shown.add(words, self.tags.spans([self.tags.names[tag] for tag in y[firsts]]))
-        return shown.show() if show else shown  # type: ignore[func-returns-value]
+            marked.add(words, self.tags.spans([self.tags.names[tag] for tag in y[firsts]]))
+        return shown(marked, show)
 
 # %% ../../nbs/data/tagged.ipynb #96124d78
 _NOT_FOR_WORDS = ("pair_col", "rules", "unit")
@@ -140,33 +138,6 @@ class TaggerDataLoaders(LabelledLoaders):
         stores = [sentences and WordStore.of(sentences, known, vocab) for sentences in read]
         loader, device = partial(TaggedDL, tags=known), device or default_device()
         return cls._over(stores, options, vocab, loader, path=path, device=device).remember(source, options, sides)
-
-    @classmethod
-    @takes(from_source, TaggerOptions, but=_NOT_FOR_WORDS)
-    def from_files(cls, paths: PathLike | Iterable[PathLike], tok: object, **kwargs: Any) -> "TaggerDataLoaders":
-        """From CoNLL files, tables and JSON files, folders and glob patterns.
-
-        >>> dls = TaggerDataLoaders.from_files("train.conll", "distilbert/distilroberta-base", valid="dev.conll")
-        """
-        return cls.from_source(Paths.of(paths), tok, **kwargs)
-
-    @classmethod
-    @takes(from_source, TaggerOptions, but=_NOT_FOR_WORDS)
-    def from_df(cls, df: pd.DataFrame, tok: object, **kwargs: Any) -> "TaggerDataLoaders":
-        """From a pandas DataFrame.
-
-        >>> dls = TaggerDataLoaders.from_df(df, tok, text_col="word", label_col="tag", sentence_col="sentence")
-        """
-        return cls.from_source(df, tok, **kwargs)
-
-    @classmethod
-    @takes(from_source, TaggerOptions, but=_NOT_FOR_WORDS)
-    def from_dataset(cls, dataset: object, tok: object, **kwargs: Any) -> "TaggerDataLoaders":
-        """From a Hugging Face `Dataset`, or a `DatasetDict` with its own validation set.
-
-        >>> dls = TaggerDataLoaders.from_dataset(load_dataset("org/name"), tok, label_col="ner_tags")
-        """
-        return cls.from_source(dataset, tok, **kwargs)
 
     def loader_for(self, store: WordStore) -> TaggedDL:
         "A loader like `valid` over `store`."

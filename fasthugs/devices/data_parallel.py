@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..data.loader import ShuffledSortedDL
+from ..data.loader import own_loader
 from .placement import Placement
 from ..errors import FasthugsError
 from ..model.wrapper import WrappedModel
@@ -55,12 +55,10 @@ class DataParallel(Placement):
         super().move_module(module)
 
     def before_fit(self) -> None:
-        learn, ranks = self.learn, self.ranks
+        learn, ranks = self.learn, self.learn.ranks
         if not learn.live.fitting:
             return
-        train = learn.dls.train
-        if not isinstance(train, ShuffledSortedDL):
-            raise FasthugsError("Several ranks need ShuffledSortedDL; build the loaders with dl_type=ShuffledSortedDL.")
+        train = own_loader(learn.dls.train, "Training on several ranks")
         batches = (train.n, len(train), train.seed, train.vocab.fingerprint)
         if ranks.total(ranks.lead(lambda: batches) != batches)[0]:
             raise FasthugsError(
@@ -90,7 +88,7 @@ class DataParallel(Placement):
 
     def _share_out(self, work: Callable[[Tensor], Tensor], items: Tensor) -> Tensor:
         "`work(items)`, of which each rank does its part. They all have the same `items`."
-        ranks, each = self.ranks, -(-len(items) // self.ranks.size)
+        ranks, each = self.learn.ranks, -(-len(items) // self.learn.ranks.size)
         own, results = items[ranks.rank * each :][:each], items.new_empty(ranks.size, each, *items.shape[1:])
         if len(own):
             results[ranks.rank, : len(own)] = work(own)
@@ -102,10 +100,10 @@ class DataParallel(Placement):
         if not learn.training:
             return super().predict(batch)
         self.own_targets = current.targets
-        current.tokens, current.targets = map(int, self.ranks.total(current.tokens, current.targets))
+        current.tokens, current.targets = map(int, self.learn.ranks.total(current.tokens, current.targets))
         # Derived, so that ranks differ and a checkpoint needs no state from them.
         torch.manual_seed(
-            derive(learn.dls.train.seed, "dropout", state.first_pass + state.epoch, learn.iter, self.ranks.rank)
+            derive(learn.dls.train.seed, "dropout", state.first_pass + state.epoch, learn.iter, self.learn.ranks.rank)
         )
         if not learn.live.completes_step():
             self.unsynced.enter_context(self.wrapped.no_sync())
@@ -116,7 +114,7 @@ class DataParallel(Placement):
         if not learn.training:
             return
         share = self.own_targets / max(learn.batch_targets, 1)
-        learn.loss_grad = learn.loss_grad * (share * self.ranks.size)  # DDP takes the mean over ranks
+        learn.loss_grad = learn.loss_grad * (share * self.learn.ranks.size)  # DDP takes the mean over ranks
         dist.all_reduce(
             sums := torch.stack([learn.loss.detach() * share, learn.batch_hits().float()]), group=self.group
         )
@@ -136,5 +134,5 @@ class DataParallel(Placement):
                 if hasattr(metric, "size_for"):  # its total grows with the data, of which this rank may have had none
                     metric.size_for(self.learn.dl)
                 total = torch.as_tensor(metric.total, dtype=torch.float64)
-                *sums, metric.count = self.ranks.total(*total.flatten().tolist(), metric.count)
+                *sums, metric.count = self.learn.ranks.total(*total.flatten().tolist(), metric.count)
                 metric.total = total.new_tensor(sums).view_as(total) if total.ndim else sums[0]

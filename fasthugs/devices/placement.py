@@ -13,7 +13,6 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from fasthugs.devices.ranks import Ranks, current_ranks
 from fasthugs.errors import FasthugsError
 from fasthugs.train.batch import Batch
 from fasthugs.train.callbacks import LoopCallback
@@ -52,11 +51,6 @@ class Placement(LoopCallback):
 
     helpers: tuple[type[LoopCallback], ...] = ()  # callbacks that it needs at other places in the order
     lacks: Mapping[str, str] = {}  # a sentence for each setting that does not work here
-
-    @property
-    def ranks(self) -> Ranks:
-        "The processes that train together. Rank 0 is the one that prints and writes."
-        return current_ranks()
 
     @property
     def is_accelerator(self) -> bool:

@@ -16,11 +16,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..data.loader import ShuffledSortedDL
+from ..data.loader import ShuffledSortedDL, own_loader
 from ..data.masking import IGNORE
 from .placement import Placement
 from .xla_runtime import stage, start_xla
-from ..errors import FasthugsError
 from ..model.stock import StockModel
 from ..model.targets import Targets
 from ..text.randomness import derive
@@ -126,9 +125,7 @@ class XlaSteps(Placement):
 
     def move_batch(self, batch: Batch) -> Batch:
         learn, xla = self.learn, start_xla()
-        dl = learn.dl if isinstance(learn.dl, ShuffledSortedDL) else learn.dls.valid
-        if not isinstance(dl, ShuffledSortedDL):
-            raise FasthugsError("XLA needs ShuffledSortedDL; build the loaders with dl_type=ShuffledSortedDL.")
+        dl = own_loader(learn.dl if isinstance(learn.dl, ShuffledSortedDL) else learn.dls.valid, "XLA")
         rows, length, slots = static_shape(dl, len(batch.ids), batch.ids.shape[1], xla.devices)
         if batch.targets.columns.shape[1] > slots:  # the objective, or a callback, scores more than the loader does
             slots = length

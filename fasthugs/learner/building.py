@@ -14,6 +14,7 @@ import torch
 from fastai.data.core import DataLoaders
 
 from fasthugs.data.loader import ShuffledSortedDL, check_length, masker_of
+from fasthugs.data.recipes import pop_hub
 from fasthugs.errors import FasthugsError
 from fasthugs.hub import Hub, checkpoint_at, lengthen, members_of
 from fasthugs.learner.encoder import EncoderLearner
@@ -56,8 +57,10 @@ def wrapped_for(
 # %% ../../nbs/learner/building.ipynb #686dd8e9
 @dataclass(frozen=True)
 class LearnerOptions:
-    "The keywords of fastai's `Learner`."
+    "The keywords that all factories take: two of ours, and those of fastai's `Learner`."
 
+    fast: bool = option(True, "False runs the stock model's own forward pass")
+    lora: int | None = option(None, "train adapters of this rank, and leave the weights as they are")
     loss_func: object = option("auto", "a mean over the targets of `(pred, answers)`; by default the objective's")
     opt_func: object = option("auto", "by default AdamW, or Muon from random weights")
     lr: object = option("auto", "the rate where a fit names none: 5e-5, or from random weights by the model's width")
@@ -91,10 +94,9 @@ def build_learner(
     objective: Objective,
     model: ModelSource,
     pretrained: bool,
-    fast: bool,
-    hub: Hub,
+    fast: bool = True,
     lora: int | None = None,
-    **learner_kwargs: Any,
+    **kwargs: Any,
 ) -> SomeLearner:
     "Load `model` for `objective`, and make a learner of the class `cls`."
     check_lora(lora)
@@ -103,32 +105,26 @@ def build_learner(
     if (owner := dls.train if isinstance(dls.train, ShuffledSortedDL) else masker_of(dls.train)) is None:
         raise FasthugsError("These loaders have no tokenizer; build them with one of fasthugs' factories.")
     vocab = owner.stages.framer.vocab if owner is dls.train else owner.vocab  # a loader's own may have labels too
-    wrapped = wrapped_for(dls, vocab, objective.head, model, pretrained, fast, hub)
+    wrapped = wrapped_for(dls, vocab, objective.head, model, pretrained, fast, pop_hub(kwargs))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive(getattr(dls.train, "seed", 0), "objective"))
         objective.start(wrapped, dls)
         if lora:
             add_lora(wrapped, lora)
     defaults = {"loss_func": objective.loss_func(), "metrics": objective.metrics()}
-    return cls(dls, wrapped, objective=objective, **(defaults | chosen(learner_kwargs)))
+    return cls(dls, wrapped, objective=objective, **(defaults | chosen(kwargs)))
 
 # %% ../../nbs/learner/building.ipynb #bac484ce
-@takes(LearnerOptions)
+@takes(LearnerOptions, Hub)
 def objective_learner(
     dls: DataLoaders,
     objective: Objective,
     model: ModelSource = None,  # a name, folder, preset, config or built model; by default the tokenizer's checkpoint
     pretrained: bool = True,  # False takes only the architecture of a name or folder
-    fast: bool = True,  # False runs the stock model's own forward pass
-    revision: str | None = None,
-    token: str | bool | None = None,
-    trust_remote_code: bool = False,
-    lora: int | None = None,  # train adapters of this rank, and leave the weights as they are
-    **learner_kwargs: Any,  # for fastai's `Learner`
+    **kwargs: Any,
 ) -> EncoderLearner:
     """A learner that trains `model` on an `objective` of your own.
 
     >>> objective_learner(dls, MyObjective(), "distilbert/distilroberta-base").fit_run("runs/mine", epochs=1)
     """
-    hub = Hub(revision, token, trust_remote_code)
-    return build_learner(EncoderLearner, dls, objective, model, pretrained, fast, hub, lora, **learner_kwargs)
+    return build_learner(EncoderLearner, dls, objective, model, pretrained, **kwargs)

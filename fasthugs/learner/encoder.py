@@ -253,6 +253,8 @@ class EncoderLearner(ObjectiveLearner):
     def test(self, source: object, allow_overlap: bool = False, **kwargs: object) -> L:
         """Like `validate`, on those documents of `source` that the model has not been trained on.
 
+        Any keyword of `test_dl` may be given, such as `label_col`. By default they are those of the training data.
+
         >>> loss, *metrics = learn.test("held-out.csv", text_col="abstract")
         """
         dl = self.test_dl(source, **kwargs)

@@ -37,11 +37,6 @@ class Inputs:
         "The word embeddings."
         return F.embedding(self.ids, table.weight, table.padding_idx, sparse=self.sparse_lookup)
 
-    @property
-    def allowed(self) -> Tensor | None:
-        "The keys that a query may attend to."
-        return self.real[:, None, None] if self.targets.padded else None
-
 # %% ../../nbs/model/encoders.ipynb #55b476dd
 def _added(block: StockModel, x: Tensor, residual: Tensor) -> Tensor:
     return block.LayerNorm(dropout(linear(x, block.dense), rate(block.dropout)) + residual)

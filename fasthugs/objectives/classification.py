@@ -41,7 +41,7 @@ from ..signatures import takes
 from ..text.reading.documents import ReadingLog
 from ..text.reading.files import file_format
 from ..text.reading.labels import Labels
-from ..text.reading.options import LabelOptions, ReadOptions
+from ..text.reading.options import ReadOptions
 from ..text.reading.sources import Texts, read_source
 from ..text.storage.store import in_batches
 from ..text.vocabulary.vocab import digest
@@ -158,14 +158,6 @@ class ClassifierLearner(EncoderLearner):
     def _inputs(self, dl: LabelledDL) -> Tensor:
         return dl.make_batch(np.arange(dl.n), np.zeros(dl.n, np.uint64))[0] if dl.n else torch.empty(0, 0)
 
-    @takes(ReadOptions, LabelOptions)
-    def test(self, source: object, allow_overlap: bool = False, **kwargs: object) -> L:
-        """Like `validate`, on what is new to the model in a labelled `source`, which is read as the training data was.
-
-        >>> loss, accuracy, macro_f1 = learn.test("held-out.csv", label_col="diagnosis")
-        """
-        return super().test(source, allow_overlap, **kwargs)
-
     def _predicted(self, dl: LabelledDL, top_k: int | None) -> pd.DataFrame:
         check_counts(top_k=top_k)
         labels = self.objective.labels
@@ -232,17 +224,12 @@ class ClassifierLearner(EncoderLearner):
         display_table(self.results(dl, 3 if len(self.objective.labels.names) > 20 else None).head(max_n))
 
 # %% ../../nbs/objectives/classification.ipynb #6eca0a1b
-@takes(LearnerOptions)
+@takes(LearnerOptions, Hub)
 def classifier_learner(
     dls: DataLoaders,
     model: ModelSource = None,  # a name, folder, preset, config or built model; by default the tokenizer's checkpoint
     pretrained: bool = True,  # False takes only the architecture of a name or folder
-    fast: bool = True,  # False runs the stock model's own forward pass
-    revision: str | None = None,
-    token: str | bool | None = None,
-    trust_remote_code: bool = False,
-    lora: int | None = None,  # train adapters of this rank, and leave the weights as they are
-    **learner_kwargs: Any,  # for fastai's `Learner`
+    **kwargs: Any,
 ) -> ClassifierLearner:
     """A learner that fine-tunes the encoder `model` on the labelled `dls`.
 
@@ -251,5 +238,4 @@ def classifier_learner(
     """
     if not isinstance(dls.train, LabelledDL):
         raise FasthugsError("These loaders have no labels; build them with ClassifierDataLoaders.")
-    objective, hub = Classification(dls.train.labels), Hub(revision, token, trust_remote_code)
-    return build_learner(ClassifierLearner, dls, objective, model, pretrained, fast, hub, lora, **learner_kwargs)
+    return build_learner(ClassifierLearner, dls, Classification(dls.train.labels), model, pretrained, **kwargs)

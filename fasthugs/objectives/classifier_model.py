@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModelForSequenceClassification, PretrainedConfig
+from transformers import AutoModelForSequenceClassification
 
 from ..model.deferred import DeferredLogits
 from ..model.encoders import Inputs
@@ -78,12 +78,6 @@ class LabelHead(Head):
     def __init__(self, labels: Labels) -> None:
         super().__init__(AutoModelForSequenceClassification)
         self.outputs = labels
-
-    def outputs_in(self, config: PretrainedConfig) -> Labels | None:
-        return Labels.in_config(config)
-
-    def configure(self, config: PretrainedConfig) -> None:
-        self.outputs.write_to(config)
 
     def wrap(self, hf_model: StockModel, vocab: Vocab, origin: Origin, fast: bool) -> WrappedModel:
         return ClassifierModel(hf_model, vocab, self.outputs, origin=origin, fast=fast)

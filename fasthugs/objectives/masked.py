@@ -14,11 +14,12 @@ from fastai.data.load import DataLoader
 from fastcore.foundation import L
 from torch import Tensor
 
-from ..data.display import MaskedRows
+from ..data.display import MaskedRows, shown
 from ..data.factories import held_out_loader
 from ..data.loader import ShuffledSortedDL, masker_of
 from ..data.masking import IGNORE
 from ..data.options import DataOptions, MaskOptions
+from ..data.recipes import pop_hub
 from ..errors import FasthugsError
 from ..folders import PathLike
 from ..hub import Hub
@@ -32,6 +33,8 @@ from .top_losses import document_losses
 from ..options import check_counts, check_whole, names
 from ..runs.settings import RunSettings
 from ..signatures import takes
+from ..text.reading.options import ReadOptions
+from ..text.split_options import SplitOptions
 from ..train.callbacks import Callbacks
 from ..train.metrics import MLMLoss
 from ..train.objective import Objective
@@ -60,16 +63,7 @@ def embedder_error(name: str) -> FasthugsError:
     )
 
 
-_NOT_FOR_TESTS = (
-    *names(MaskOptions),
-    "valid",
-    "valid_pct",
-    "valid_seed",
-    "parts",
-    "dedupe",
-    "allow_overlap",
-    "weights",
-)
+_NOT_FOR_TESTS = {*names(MaskOptions), *names(SplitOptions), "weights"} - {*names(ReadOptions), "seed"}
 
 # %% ../../nbs/objectives/masked.ipynb #89ce357d
 class MLMLearner(EncoderLearner):
@@ -103,14 +97,6 @@ class MLMLearner(EncoderLearner):
         >>> learn.get_preds(dl=learn.test_dl("held-out.txt"))
         """
         return held_out_loader(self.dls, source, **kwargs)
-
-    @takes(DataOptions, but=_NOT_FOR_TESTS)
-    def test(self, source: object, allow_overlap: bool = False, **kwargs: object) -> L:
-        """Like `validate`, on what is new to the model in `source`. Options are by default the validation set's.
-
-        >>> loss, accuracy, perplexity = learn.test("held-out.csv", text_col="abstract")
-        """
-        return super().test(source, allow_overlap, **kwargs)
 
     def get_preds(  # type: ignore[override]
         self,
@@ -180,27 +166,21 @@ class MLMLearner(EncoderLearner):
         self.model.pairs = getattr(dl, "has_pairs", self.model.pairs)  # which a bare batch does not tell
         with self.no_bar():
             guesses = y.masked_scatter(y != IGNORE, self.get_preds(dl=[(x, y)], top_k=1).top_ids)
-        rows = MaskedRows.of(self.model.vocab, x, y, guesses, trunc_at)
-        return rows.show() if show else rows  # type: ignore[func-returns-value]
+        return shown(MaskedRows.of(self.model.vocab, x, y, guesses, trunc_at), show)
 
 # %% ../../nbs/objectives/masked.ipynb #9c454065
-@takes(LearnerOptions)
+@takes(LearnerOptions, Hub)
 def mlm_learner(
     dls: DataLoaders,
     model: ModelSource = None,  # a name, folder, preset, config or built model; by default the tokenizer's checkpoint
     pretrained: bool = True,  # False takes only the architecture of a name or folder
     label_smoothing: float = 0.0,
-    fast: bool = True,  # False runs the stock model's own forward pass
-    revision: str | None = None,
-    token: str | bool | None = None,
-    trust_remote_code: bool = False,
-    lora: int | None = None,  # train adapters of this rank, and leave the weights as they are
     teacher: PathLike | None = None,  # the name or folder of a model whose predictions are learned too
     teacher_weight: float = 1.0,  # the weight of the teacher's loss, where the masked loss has 1
     teacher_temperature: float = 1.0,  # above 1, the teacher's less likely tokens count for more
     recipe: int | None = None,  # for a preset; 1 gives the first weights and the schedule of release 0.1.0
     plain_encoder: bool = False,  # train a sentence-transformers checkpoint, which then is no embedder any more
-    **learner_kwargs: Any,  # for fastai's `Learner`
+    **kwargs: Any,
 ) -> MLMLearner:
     """A learner for the masked language model `model` on `dls`.
 
@@ -211,12 +191,11 @@ def mlm_learner(
         raise FasthugsError(
             "These loaders mask nothing; build them with MLMDataLoaders, MLMBlock or after_batch=MLMTokensLabels(tok)."
         )
-    hub = Hub(revision, token, trust_remote_code)
-    learner_kwargs = {"loss_func": MLMLoss(label_smoothing)} | chosen(learner_kwargs)
-    objective = masked_objective(teacher, teacher_weight, teacher_temperature, hub)
+    kwargs["loss_func"] = chosen(kwargs).get("loss_func", MLMLoss(label_smoothing))
+    objective = masked_objective(teacher, teacher_weight, teacher_temperature, pop_hub(dict(kwargs)))
     check_whole(RECIPES[0], RECIPES[-1], recipe=recipe)
     objective.recipe = recipe or objective.recipe
-    learn = build_learner(MLMLearner, dls, objective, model, pretrained, fast, hub, lora, **learner_kwargs)
+    learn = build_learner(MLMLearner, dls, objective, model, pretrained, **kwargs)
     if plain_encoder and (origin := learn.model.origin).spare_files:
         origin.spare_files, origin.was_embedder = None, True
     return learn

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from fastai.learner import Metric
 from torch import Tensor
-from transformers import AutoModelForTokenClassification, PretrainedConfig
+from transformers import AutoModelForTokenClassification
 
 from fasthugs.data.masking import IGNORE
 from fasthugs.data.tagged import TaggedDL
@@ -56,12 +56,6 @@ class TagHead(Head):
     def __init__(self, tags: Tags) -> None:
         super().__init__(AutoModelForTokenClassification)
         self.outputs = tags
-
-    def outputs_in(self, config: PretrainedConfig) -> Tags | None:
-        return Tags.in_config(config)
-
-    def configure(self, config: PretrainedConfig) -> None:
-        self.outputs.write_to(config)
 
     def wrap(self, hf_model: StockModel, vocab: Vocab, origin: Origin, fast: bool) -> WrappedModel:
         return TaggerModel(hf_model, vocab, origin, fast=fast)

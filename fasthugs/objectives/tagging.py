@@ -21,7 +21,7 @@ from fastai.learner import Metric, replacing_yield
 from fastcore.foundation import L
 from torch import Tensor
 
-from fasthugs.data.display import TaggedRows
+from fasthugs.data.display import TaggedRows, shown
 from fasthugs.data.tagged import TaggedDL
 from fasthugs.data.word_rows import WordStore, joined_spans, word_edges
 from fasthugs.errors import FasthugsError
@@ -38,7 +38,7 @@ from fasthugs.objectives.tagger_model import EntityScore, TagHead, word_logits
 from fasthugs.options import check_counts, from_keywords
 from fasthugs.signatures import takes
 from fasthugs.text.reading.documents import ReadingLog, is_unicode
-from fasthugs.text.reading.options import ReadOptions, TagOptions
+from fasthugs.text.reading.options import ReadOptions
 from fasthugs.text.reading.sources import read_source
 from fasthugs.text.reading.tags import OUTSIDE, Entity, Tags, entity_scores
 from fasthugs.text.vocabulary.vocab import digest
@@ -146,8 +146,6 @@ class _GatherWords(LoopCallback):
 # %% ../../nbs/objectives/tagging.ipynb #e54fa856
 _replacing = contextmanager(replacing_yield)
 
-_NOT_FOR_TAGS = ("pair_col", "rules", "unit")
-
 # %% ../../nbs/objectives/tagging.ipynb #2dd42e9e
 class TaggerLearner(EncoderLearner):
     "Trains a tagger; `tagger_learner` builds one."
@@ -176,14 +174,6 @@ class TaggerLearner(EncoderLearner):
 
     def _inputs(self, dl: TaggedDL) -> list[str]:
         return [word for number in dl.sentence_numbers for word in dl.store.sentences[number].words]
-
-    @takes(ReadOptions, TagOptions, but=_NOT_FOR_TAGS)
-    def test(self, source: object, allow_overlap: bool = False, **kwargs: object) -> L:
-        """Like `validate`, on what is new to the model in a tagged `source`, which is read as the training data was.
-
-        >>> loss, accuracy, precision, recall, f1 = learn.test("test.conll")
-        """
-        return super().test(source, allow_overlap, **kwargs)
 
     def _tagged_words(self, passages: list[_Passage]) -> Iterator[_Word]:
         words = [[passage.text[start:end] for start, end in passage.spans] for passage in passages]
@@ -248,24 +238,19 @@ class TaggerLearner(EncoderLearner):
 
     def show_results(self, dl: TaggedDL | None = None, max_n: int = 6, show: bool = True) -> TaggedRows | None:
         "Show the first sentences that have a true or a guessed entity, with the mistakes marked."
-        dl, shown = self._tagged(dl), TaggedRows([])
+        dl, marked = self._tagged(dl), TaggedRows([])
         rows = zip(dl.sentence_numbers, dl.answers(), self._guesses(dl))
         for number, answers, guesses in sorted(rows, key=lambda row: not (row[1] or row[2]))[:max_n]:
-            shown.add(dl.store.sentences[number].words, answers, guesses)
-        return shown.show() if show else shown  # type: ignore[func-returns-value]
+            marked.add(dl.store.sentences[number].words, answers, guesses)
+        return shown(marked, show)
 
 # %% ../../nbs/objectives/tagging.ipynb #4fab9863
-@takes(LearnerOptions)
+@takes(LearnerOptions, Hub)
 def tagger_learner(
     dls: DataLoaders,
     model: ModelSource = None,  # a name, folder, preset, config or built model; by default the tokenizer's checkpoint
     pretrained: bool = True,  # False takes only the architecture of a name or folder
-    fast: bool = True,  # False runs the stock model's own forward pass
-    revision: str | None = None,
-    token: str | bool | None = None,
-    trust_remote_code: bool = False,
-    lora: int | None = None,  # train adapters of this rank, and leave the weights as they are
-    **learner_kwargs: Any,  # for fastai's `Learner`
+    **kwargs: Any,
 ) -> TaggerLearner:
     """A learner that fine-tunes the encoder `model` on the tagged `dls`.
 
@@ -274,5 +259,4 @@ def tagger_learner(
     """
     if not isinstance(dls.train, TaggedDL):
         raise FasthugsError("These loaders have no tags; build them with TaggerDataLoaders.")
-    objective, hub = Tagging(dls.train.tags), Hub(revision, token, trust_remote_code)
-    return build_learner(TaggerLearner, dls, objective, model, pretrained, fast, hub, lora, **learner_kwargs)
+    return build_learner(TaggerLearner, dls, Tagging(dls.train.tags), model, pretrained, **kwargs)

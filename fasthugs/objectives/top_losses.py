@@ -13,12 +13,12 @@ import pandas as pd
 from fasttransform import Pipeline
 
 from fasthugs.data.corpus import Corpus
-from fasthugs.data.loader import ShuffledSortedDL
+from fasthugs.data.loader import ShuffledSortedDL, own_loader
 from fasthugs.data.windows import Store
 from fasthugs.errors import FasthugsError
 from fasthugs.learner.helpers import ValidationBar
 from fasthugs.text.randomness import derive
-from fasthugs.train.predictions import GatherLosses
+from fasthugs.train.predictions import SumsByRow
 
 if TYPE_CHECKING:
     from fasthugs.learner.encoder import EncoderLearner
@@ -36,24 +36,13 @@ class _Chosen(Corpus):
         return [self.chosen]
 
 # %% ../../nbs/objectives/top_losses.ipynb #07be429f
-class _SumsByRow(GatherLosses):
-    def __init__(self, rows: int) -> None:
-        super().__init__()
-        self.sums = np.zeros((rows, 2))  # of the losses, and of the targets
-
-    def after_batch(self) -> None:
-        super().after_batch()
-        rows, _, losses = (column.numpy() for column in self.batches.pop())
-        np.add.at(self.sums, rows, np.stack([losses, np.ones_like(losses)], 1))
-
-
 def _one_draw(learn: "EncoderLearner", like: ShuffledSortedDL, documents: _Chosen, draw: int) -> np.ndarray:
     "The summed loss and the number of targets of each document. The first draw has the masks of `validate`."
     seed = derive(like.seed, "top losses", draw) if draw else like.seed
     dl = like.new(documents, shuffle=False, join=False, seed=seed)
     with learn.no_bar():
-        learn.validate(dl=dl, cbs=[rows := _SumsByRow(dl.n), ValidationBar()])
-    return np.add.reduceat(rows.sums, dl.plan.rows.parts[0].first_row[:-1])
+        learn.validate(dl=dl, cbs=[rows := SumsByRow(dl.n), ValidationBar()])
+    return np.add.reduceat(rows.sums[:, ::2], dl.plan.rows.parts[0].first_row[:-1])
 
 # %% ../../nbs/objectives/top_losses.ipynb #d91e5d28
 def _scores(
@@ -82,9 +71,7 @@ def document_losses(
     learn: "EncoderLearner", dl: ShuffledSortedDL, k: int | None, largest: bool, min_targets: int
 ) -> pd.DataFrame:
     "The `k` documents of `dl` with the `largest` or smallest mean loss."
-    if not isinstance(dl, ShuffledSortedDL):
-        raise FasthugsError("top_losses needs ShuffledSortedDL; build the loaders with dl_type=ShuffledSortedDL.")
-    if not len(dl):
+    if not len(own_loader(dl, "top_losses")):
         raise FasthugsError("There is no validation set; give ds_idx=0, or dl, such as learn.test_dl(source) makes.")
     parts = dl.plan.parts
     tables = [

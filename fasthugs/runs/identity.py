@@ -19,7 +19,7 @@ from fastai.callback.training import GradientClip
 from fastai.data.core import DataLoaders
 
 from .. import migrate
-from ..data.loader import ShuffledSortedDL
+from ..data.loader import ShuffledSortedDL, own_loader
 from ..errors import FasthugsError
 from ..model.saving.description import fixed_sample
 from ..model.wrapper import WrappedModel
@@ -91,12 +91,7 @@ def _documents(dl: ShuffledSortedDL) -> str:
 
 
 def _data(dls: DataLoaders) -> dict[str, object]:
-    dl = dls.train
-    if not isinstance(dl, ShuffledSortedDL):
-        raise FasthugsError(
-            "Only ShuffledSortedDL can resume in the middle of the data; "
-            "build the loaders with dl_type=ShuffledSortedDL."
-        )
+    dl = own_loader(dls.train, "Resuming in the middle of the data")
     sizes = {"bs": None if dl.max_tokens else dl.bs, "max_tokens": dl.max_tokens, "max_seq_len": dl.max_seq_len}
     order = {
         "seed": dl.seed,

@@ -20,7 +20,7 @@ from fastai.data.load import DataLoader
 from fastcore.foundation import L
 
 from ..adapters import has_adapters, unwrapped
-from ..data.loader import ShuffledSortedDL
+from ..data.loader import own_loader
 from ..devices.choice import choose_device
 from ..devices.hogwild import Hogwild
 from ..devices.precision import MixedPrecision
@@ -95,15 +95,10 @@ def _superseded(cbs: list[Callback], ours: list[RunCallback]) -> list[Callback]:
 # %% ../../nbs/runs/run.ipynb #4955adb2
 def run(learn: "EncoderLearner", out: PathLike, settings: RunSettings, cbs: Callbacks = None) -> None:
     "Start the run in the folder `out`, or resume it if the folder has a checkpoint."
-    folder, train = check_ours(out, "run"), learn.dls.train
+    folder, train = check_ours(out, "run"), own_loader(learn.dls.train, "A run")
     check_ours(folder / "model", "model")
     if has_adapters(unwrapped(learn.hf_model)):
         check_ours(folder / "adapter", "adapter")
-    if not isinstance(train, ShuffledSortedDL):
-        raise FasthugsError(
-            "pretrain needs ShuffledSortedDL to resume in the middle of the data; "
-            "build the loaders with dl_type=ShuffledSortedDL."
-        )
     check_not_input(folder / "model", filter(None, (learn.model.origin.name, train.vocab.name)))
     for written in ("model", "checkpoints"):
         check_not_input(folder / written, learn.objective.inputs())

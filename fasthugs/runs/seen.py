@@ -101,7 +101,9 @@ def hold_apart(learn: "EncoderLearner", watched: Iterable[DataLoader], resumed: 
     train = train.without(known) if count else train
     trained = "labelled" if valid.is_labelled else "text"
     known = learn.ranks.lead(
-        lambda: _read(resumed / _FILE).get("left out", ()) if resumed else seen_by(learn.model.origin.name)[trained]
+        lambda: (
+            _read(resumed / _FILE).get("left out", merged([])) if resumed else seen_by(learn.model.origin.name)[trained]
+        )
     )
     if count := valid.count_among(known):
         learn.say(f"Left {count:,} document(s) out of validation that the starting model was trained on.")

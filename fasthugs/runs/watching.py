@@ -55,11 +55,14 @@ def watched_sources(watch: object) -> dict[str, object]:
     return sources
 
 # %% ../../nbs/runs/watching.ipynb #a89d3aa9
+_OF_A_FILE = ("encoding", "file_format", "header", "quotes")
+
+
 def _readings(learn: "EncoderLearner") -> list[dict[str, object]]:
     "The changes to the training data's options that are worth trying on a watched text, smallest first."
     options = options_of(learn.dls)
     defaults = type(options)()
-    given = [name for name in names(options) if name.endswith("_col") or name == "encoding"]
+    given = [name for name in names(options) if name.endswith("_col") or name in _OF_A_FILE]
     unset = {name: getattr(defaults, name) for name in given if getattr(options, name) != getattr(defaults, name)}
     of_text = {name: value for name, value in unset.items() if name in ("text_col", "pair_col")}
     return [{}, *([of_text] if of_text else []), *([unset] if unset != of_text else [])]

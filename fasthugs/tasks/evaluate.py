@@ -15,7 +15,7 @@ import pandas as pd
 
 from ..data.loader import default_length
 from ..data.options import BatchOptions, MaskOptions
-from ..data.recipes import check_paths, options_of, pop_hub
+from ..data.recipes import options_of, pop_hub
 from ..errors import FasthugsError, warn
 from ..folders import PathLike
 from ..hub import Hub
@@ -32,7 +32,7 @@ from .saved import FOR_TRAINING, load_pretrained, remembered_columns, trained_le
 from ..text.reading.documents import Document, ReadingLog
 from ..text.reading.labels import Labels
 from ..text.reading.options import Column, LabelOptions
-from ..text.reading.sources import read_source
+from ..text.reading.sources import matches_in, read_source
 from ..text.reading.tags import Tags
 from ..text.split import Keyed, among
 from ..text.storage.store import in_batches
@@ -47,7 +47,7 @@ def measured(learn: Any, dl: Any) -> dict[str, float]:
 
 
 def _readable(source: object) -> object:
-    check_paths(source := list(source) if isinstance(source, Iterator) else source)  # it may be read more than once
+    matches_in(source := list(source) if isinstance(source, Iterator) else source)  # it may be read more than once
     return source
 
 # %% ../../nbs/tasks/evaluate.ipynb #0702320e
@@ -139,7 +139,7 @@ def evaluate(
     if intervals or by is not None:
         [record] = as_records(compare_models([model], source, pseudo=pseudo, intervals=True, by=by, **options))
         return {name: value for name, value in record.items() if name != "model"}
-    check_paths(source)
+    matches_in(source)
     return _plain(model, source, pseudo, _seen([model], options), options)
 
 # %% ../../nbs/tasks/evaluate.ipynb #41bc7a27

@@ -23,7 +23,7 @@ from fasthugs.hub import Hub, checkpoint_at, members_of, without_load_report
 from fasthugs.model.loading import LOADING, Origin, warn_of_missing
 from fasthugs.model.sentence import module_files
 from fasthugs.model.wrapper import WrappedModel
-from fasthugs.options import check_counts, from_keywords
+from fasthugs.options import check_counts, from_keywords, names
 from fasthugs.probes.base import Probe
 from fasthugs.probes.chosen import check_suits, read_probes
 from fasthugs.probes.options import PROBE_SHARES, ProbeOptions
@@ -73,7 +73,7 @@ def probe(
         raise FasthugsError("models is not a list of models; give one with names or folders.")
     check_counts(max_seq_len=max_seq_len)
     hub, where = pop_hub(options), choose_device(device)
-    reading = {name: options.pop(name) for name in ("text_col", "encoding", "skip_broken", "rules") if name in options}
+    reading = {name: options.pop(name) for name in {*names(ReadOptions)} - {"pair_col", "unit"} if name in options}
     probes = read_probes(from_keywords(ProbeOptions, options), ReadOptions(**reading), by, max_seq_len)
     if not probes:
         raise FasthugsError("There is nothing to probe with; give a file as pairs, retrieval or cloze.")

@@ -19,11 +19,10 @@ from fasthugs.data.labelled import ClassifierDataLoaders
 from fasthugs.data.options import ClassifierOptions
 from fasthugs.data.recipes import NO_SOURCE
 from fasthugs.errors import FasthugsError, first_line
-from fasthugs.folders import new_folder, writing_to
 from fasthugs.hub import Hub
 from fasthugs.learner.encoder import EncoderLearner
 from fasthugs.learner.lora import add_lora
-from fasthugs.locks import locked
+from fasthugs.locks import built_once
 from fasthugs.model.export import save_pretrained
 from fasthugs.model.heads import Head, load_with_head
 from fasthugs.model.saving.description import BASE_FILE, fixed_sample
@@ -99,16 +98,14 @@ def as_stock_folder(folder: Path, hub: Hub) -> Path:
     mend = "resume the run, and give a checkpoint that it then writes"
     if (folder / BASE_FILE).exists():
         write, holds, mend = _export_of_adapters, "holds only the adapters", "finish the run, and give its model/"
-    with writing_to(export):
-        export.parent.mkdir(parents=True, exist_ok=True)
-    with locked(export.with_name(f".{export.name}.lock")):
-        if not (export / "tokenizer_config.json").exists():
-            checkpoint = Checkpoint(folder)
-            try:
-                with new_folder(export) as partial:
-                    write(checkpoint, hub, partial)
-            except (FasthugsError, OSError, yaml.YAMLError) as error:
-                raise FasthugsError(
-                    f"{folder} {holds}, and the rest could not be found through its run ({first_line(error)}); {mend}."
-                ) from error
-    return export
+
+    def build(partial: Path) -> None:
+        checkpoint = Checkpoint(folder)
+        try:
+            write(checkpoint, hub, partial)
+        except (FasthugsError, OSError, yaml.YAMLError) as error:
+            raise FasthugsError(
+                f"{folder} {holds}, and the rest could not be found through its run ({first_line(error)}); {mend}."
+            ) from error
+
+    return built_once(export / "tokenizer_config.json", build).parent

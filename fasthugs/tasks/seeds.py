@@ -14,7 +14,6 @@ from typing import Any
 
 import pandas as pd
 import torch
-from fastai.data.core import DataLoaders
 
 from ..data.labelled import ClassifierDataLoaders
 from ..data.options import ClassifierOptions, TaggerOptions
@@ -116,19 +115,20 @@ def scored_loader(learn: EncoderLearner, others: Sequence[PathLike] = ()) -> Any
 
 def _compared(
     factory: type[ClassifierDataLoaders | TaggerDataLoaders],
-    make_learner: Callable[[DataLoaders], EncoderLearner],
+    make_learner: Callable[..., EncoderLearner],
     models: Sequence[PathLike],
     source: object,
     out: PathLike,
     seeds: int,
-    test: object,
-    intervals: bool,
+    lora: int | None = None,
+    intervals: bool = False,
     **options: Any,
 ) -> pd.DataFrame:
     check_counts(seeds=seeds)
     if isinstance(models, str) or not models or len(set(map(str, models))) < len(models):
         raise FasthugsError("models is not a list of different models; give each name or folder once.")
-    source, test = (list(one) if isinstance(one, Iterator) else one for one in (source, test))  # read for each model
+    # An iterator has to serve every model.
+    source, test = (list(one) if isinstance(one, Iterator) else one for one in (source, options.get("test")))
     options = with_test_set(options | {"test": test})
     data = {name: options.pop(name) for name in (*names(factory.options), *names(Hub)) if name in options}
     from_keywords(RunSettings, options)
@@ -138,7 +138,9 @@ def _compared(
     folder, rows, documents = _claimed(out), [], Documents()
     figures: list[list[Figures]] = [[] for _ in models]
     for number, (model, dls) in enumerate(zip(models, loaders), 1):
-        for learn in _finished_runs(make_learner, dls, folder / f"model-{number}", seeds, **options):
+        for learn in _finished_runs(
+            partial(make_learner, lora=lora), dls, folder / f"model-{number}", seeds, **options
+        ):
             figures[number - 1].append(own := figures_of(learn, scored_loader(learn, models), documents))
             rows.append({"model": str(model), "seed": learn.dls.train.seed} | {name: own[name].value for name in own})
     if is_leader():
@@ -158,39 +160,25 @@ def _beside(table: pd.DataFrame, intervals: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(parts, axis=1)
 
 # %% ../../nbs/tasks/seeds.ipynb #4f0c4e32
-@takes(ClassifierOptions, Hub, RunSettings)
+@takes(_compared, ClassifierOptions, Hub, RunSettings)
 def compare_classifiers(
-    models: Sequence[PathLike],
-    source: Any,
-    out: PathLike,
-    seeds: int = 5,
-    test: Any = None,  # a labelled source to measure on, in place of the validation set
-    lora: int | None = None,  # fine-tune adapters of this rank
-    intervals: bool = False,  # add 95% intervals over documents and seeds, and the differences from the first model
-    **options: Any,  # those of `ClassifierDataLoaders` and of `fit_run`
+    models: Sequence[PathLike], source: object, out: PathLike, seeds: int = 5, **options: Any
 ) -> pd.DataFrame:
     """Fine-tune each of `models` `seeds` times on one split. Returns each metric's mean and standard deviation.
 
+    `intervals` adds 95% intervals over documents and seeds, and the differences from the first model.
+
     >>> compare_classifiers(["distilbert/distilroberta-base", "runs/med"], "labelled.csv", "runs/which", seeds=3)
     """
-    make = partial(classifier_learner, lora=lora)
-    return _compared(ClassifierDataLoaders, make, models, source, out, seeds, test, intervals, **options)
+    return _compared(ClassifierDataLoaders, classifier_learner, models, source, out, seeds, **options)
 
 
-@takes(TaggerOptions, Hub, RunSettings)
+@takes(_compared, TaggerOptions, Hub, RunSettings)
 def compare_taggers(
-    models: Sequence[PathLike],
-    source: object,
-    out: PathLike,
-    seeds: int = 5,
-    test: object = None,  # a tagged source to measure on, in place of the validation set
-    lora: int | None = None,  # fine-tune adapters of this rank
-    intervals: bool = False,  # add 95% intervals over documents and seeds, and the differences from the first model
-    **options: object,  # those of `TaggerDataLoaders` and of `fit_run`
+    models: Sequence[PathLike], source: object, out: PathLike, seeds: int = 5, **options: Any
 ) -> pd.DataFrame:
     """Fine-tune each of `models` as a tagger, `seeds` times on one split. Returns means and standard deviations.
 
     >>> compare_taggers(["distilbert/distilroberta-base", "runs/med"], "train.conll", "runs/which", test="test.conll")
     """
-    make = partial(tagger_learner, lora=lora)
-    return _compared(TaggerDataLoaders, make, models, source, out, seeds, test, intervals, **options)
+    return _compared(TaggerDataLoaders, tagger_learner, models, source, out, seeds, **options)

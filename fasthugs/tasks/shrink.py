@@ -33,10 +33,9 @@ from ..starts.layers import depth_of, layers_to_keep, with_layers
 from ..starts.rows import with_rows
 from .saved import load_pretrained, remembered_columns
 from ..text.reading.columns import Remembered
-from ..text.reading.files import expand
 from ..text.reading.options import ReadOptions, TagOptions
 from ..text.reading.sentences import read_sentences
-from ..text.reading.sources import Paths, Source, Texts, paths_in
+from ..text.reading.sources import Paths, Source, Texts, matches_in
 from ..text.reading.tags import Tags
 from ..text.split import parts_of
 from ..text.storage.store import TokenStore
@@ -55,8 +54,7 @@ def _text_columns(config: PretrainedConfig, given: dict[str, object]) -> dict[st
 
 def _running_text(tagged: Source, reading: ReadOptions, tagging: TagOptions) -> Texts:
     "The sentences of all parts of `tagged`: training, validation and test."
-    paths = paths_in(tagged)
-    sources = [tagged] if paths is None else [Paths([match]) for path in paths for match in expand(path)]
+    sources: list[Source] = [Paths([match]) for match in matches_in(tagged)] or [tagged]
     parts = [part for source in sources for part in parts_of(source, find_tagged).values() or [source]]
     return Texts([" ".join(sentence.words) for part in parts for sentence in read_sentences(part, reading, tagging)])
 
@@ -114,8 +112,7 @@ def _check_same_states(large: StockModel, small: StockModel, row: Tensor, new_ro
 def _check_places(model: PathLike, sources: list[Source], out: PathLike) -> None:
     if not sources:
         raise FasthugsError("There is no text whose tokens are to be kept; give a corpus, tagged data or both.")
-    files = [match for source in sources for path in paths_in(source) or () for match in expand(path)]
-    check_not_input(out, [model, Path(model, "model"), *files])  # the latter is what a run has exported
+    check_not_input(out, [model, Path(model, "model"), *matches_in(*sources)])  # a run has its export there
     check_ours(out, "model")
     check_replaceable(out, ["shrink"])
     if members_of(model):

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 
 from ..data.factories import MLMDataLoaders
 from ..data.loader import ShuffledSortedDL, check_length
-from ..data.recipes import check_paths, pop_hub
+from ..data.recipes import pop_hub
 from ..errors import FasthugsError, warn
 from ..folders import PathLike, check_not_input, check_ours
 from ..hub import Hub, checkpoint_at, members_of
@@ -34,10 +34,9 @@ from ..starts.calibrating import logits_and_answers
 from ..starts.grafting import grafted, masked_batches, sampled_rows
 from ..starts.matching import kind_of
 from ..starts.rows import config_with_ids
-from ..text.reading.files import expand
 from ..text.reading.labels import Labels
 from ..text.reading.options import ReadOptions
-from ..text.reading.sources import Source, paths_in
+from ..text.reading.sources import Source, matches_in
 from ..text.reading.tags import Tags
 from ..text.split_options import DEFAULT_SEED
 from ..text.storage.store import is_store
@@ -111,8 +110,7 @@ def _check_choice_of_tokenizer(tokenizer: TokenizerSource | None, vocab_size: in
 
 
 def _check_places(model: PathLike, tokenizer: object, source: object, valid: object, out: PathLike) -> None:
-    check_paths(source, valid)
-    texts, held_out = ([match for path in paths_in(each) or () for match in expand(path)] for each in (source, valid))
+    texts, held_out = matches_in(source), matches_in(valid)
     if stores := list(filter(is_store, texts)):
         raise FasthugsError(
             f"{stores[0]} is a prepared store, and both tokenizers have to cut the text; give its files."

@@ -25,8 +25,8 @@ from fasthugs.errors import FasthugsError, warn
 from fasthugs.folders import marker
 from fasthugs.text.randomness import derive, random_bits, uniform
 from fasthugs.text.reading.documents import Document, texts_of
-from fasthugs.text.reading.files import expand, find_files
-from fasthugs.text.reading.sources import Paths, paths_in
+from fasthugs.text.reading.files import find_files
+from fasthugs.text.reading.sources import Paths, matches_in, paths_in
 from fasthugs.text.split_options import DEFAULT_SEED
 
 RULE = 2
@@ -274,7 +274,7 @@ def parts_of(source: object, find: FindFiles = find_files) -> dict[str, Any]:
     if isinstance(source, Mapping):
         named = {part: source[name] for name in reversed(list(source)) if (part := _part_named(str(name)))}
         return named if len(named) > 1 or len(source) == 1 else {}
-    matches = [match.absolute() for path in paths_in(source) or () for match in expand(path)]
+    matches = [match.absolute() for match in matches_in(source)]
     files = [file for match in matches for file in ([match] if marker(match, "store").exists() else find([match]))]
     by_part: dict[str | None, list[Path]] = {}
     top = os.path.commonpath(files) if files else ""

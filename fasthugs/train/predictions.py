@@ -9,6 +9,7 @@ __all__ = ['GatherTargets', 'Predictions', 'GatherPreds']
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from fastai.layers import NoneReduce
@@ -89,6 +90,22 @@ class GatherLosses(GatherByTarget):
 
     def values(self) -> tuple[Tensor, ...]:
         return (target_losses(self.learn.loss_func, *super().values()),)
+
+# %% ../../nbs/train/predictions.ipynb #c92068fd
+class SumsByRow(GatherLosses):
+    "Sums the loss, the right predictions and the targets of each row."
+
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self.sums = np.zeros((rows, 3))
+
+    def values(self) -> tuple[Tensor, ...]:
+        return *super().values(), self.learn.pred.argmax(1) == self.learn.yb[0]
+
+    def after_batch(self) -> None:
+        super().after_batch()
+        rows, _, losses, hits = (column.numpy() for column in self.batches.pop())
+        np.add.at(self.sums, rows, np.stack([losses, hits, np.ones_like(losses)], 1))
 
 # %% ../../nbs/train/predictions.ipynb #f17d0269
 class Predictions(NamedTuple):

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ...data.loader import ShuffledSortedDL
+from ...data.loader import own_loader
 from ...devices.choice import choose_device
 from ...errors import FasthugsError
 from ...folders import PathLike, check_ours
@@ -185,9 +185,7 @@ def dry_run(learn: "EncoderLearner", out: PathLike | None = None, **kwargs: obje
     >>> dry_run(learn, epochs=3).seconds
     """
     settings, folder = from_keywords(RunSettings, kwargs), None if out is None else check_ours(out, "run")
-    if not isinstance(learn.dls.train, ShuffledSortedDL):
-        raise FasthugsError("A run needs ShuffledSortedDL; build the loaders with dl_type=ShuffledSortedDL.")
-    if not len(learn.dls.train):
+    if not len(own_loader(learn.dls.train, "A run")):
         raise FasthugsError("The training set is empty; give more documents, or a smaller validation set.")
     if folder and not settings.overwrite:
         learn.ranks.lead(lambda: check_model_is_safe(folder))

@@ -8,35 +8,22 @@ __all__ = []
 # %% ../../../nbs/runs/planning/remarks.ipynb #c487658c
 import warnings
 from collections.abc import Iterator
-from types import SimpleNamespace
-from typing import cast
 
 from fastai.data.core import DataLoaders
 
 from fasthugs.data.recipes import options_of
 from fasthugs.errors import FasthugsWarning
 from fasthugs.text.reading.documents import Pair, ReadingLog, texts_of
-from fasthugs.text.reading.files import expand
-from fasthugs.text.reading.sources import Paths, read_source
+from fasthugs.text.reading.sources import Paths, matches_in, read_source
 from fasthugs.text.storage.report import report_on
-from fasthugs.text.storage.store import MemoryStore, TokenStore, is_store
+from fasthugs.text.storage.store import TokenStore, is_store
 
 # %% ../../../nbs/runs/planning/remarks.ipynb #1c3fd5c1
-def _as_stored(store: TokenStore | MemoryStore) -> TokenStore:
-    "`store` with the attributes that the report reads from a store on the disk."
-    if isinstance(store, TokenStore):
-        return store
-    manifest = {"documents": len(store), "tokens": len(store.tokens), "empty": 0, "broken": 0}
-    return cast(
-        TokenStore, SimpleNamespace(tokens=store.tokens, offsets=store.offsets, hashes=store.hashes, manifest=manifest)
-    )
-
-
 def _texts(dls: DataLoaders) -> Iterator[str]:
     "The texts of the training data, where they were kept or can be read again."
     stores = [store for store, _ in dls.train.plan.parts]
     documents = [document for store in stores for document in getattr(store, "documents", ())]
-    files = [match for path in getattr(dls, "sources", None) or () for match in expand(path) if not is_store(match)]
+    files = [match for match in matches_in(Paths(getattr(dls, "sources", None) or ())) if not is_store(match)]
     is_stored = files and all(isinstance(store, TokenStore) for store in stores)
     for document in read_source(Paths(files), ReadingLog(options_of(dls))) if is_stored else documents:
         yield from texts_of(document) if isinstance(document, str | Pair) else ()
@@ -46,7 +33,7 @@ def remarks_on(dls: DataLoaders) -> list[str]:
     "What a user should know of the training data before spending hours on it."
     train = dls.train
     with warnings.catch_warnings(action="ignore", category=FasthugsWarning):  # the first reading has given them
-        report = report_on([_as_stored(store) for store, _ in train.plan.parts], train.vocab, _texts(dls))
+        report = report_on([store for store, _ in train.plan.parts], train.vocab, _texts(dls))
     remarks = [report.advice, *train.remarks()]
     if report.duplicates and not options_of(dls).dedupe:
         remarks.append(

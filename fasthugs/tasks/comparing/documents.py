@@ -18,10 +18,9 @@ from fasthugs.data.tagged import TaggedDL, find_tagged
 from fasthugs.errors import FasthugsWarning
 from fasthugs.probes.base import NO_GROUP, column, group_name
 from fasthugs.text.reading.documents import ReadingLog
-from fasthugs.text.reading.files import expand
 from fasthugs.text.reading.options import Column, ReadOptions, TagOptions
 from fasthugs.text.reading.sentences import cells_by_place, read_sentences
-from fasthugs.text.reading.sources import Paths, paths_in, read_source
+from fasthugs.text.reading.sources import Paths, matches_in, read_source
 from fasthugs.text.split import document_hash, held_out_part
 from fasthugs.text.storage.store import TokenStore, is_store
 
@@ -80,7 +79,7 @@ _MOST_SOURCES = 50
 
 def documents_of(dl: ShuffledSortedDL, source: object, options: ReadOptions, by: Column | None) -> Documents:
     "The documents of `source`, which `dl` read with `options`, grouped by the column `by` or else by file."
-    sources = list({match.resolve(): match for path in paths_in(source) or () for match in expand(path)}.values())
+    sources = list({match.resolve(): match for match in matches_in(source)}.values())
     with warnings.catch_warnings(action="ignore", category=FasthugsWarning):  # the first reading has given them
         if by is not None:
             cells = _cells(dl, source, options, column(by, "by"))

@@ -9,7 +9,6 @@ __all__ = []
 from functools import singledispatch
 
 import numpy as np
-import torch.nn.functional as F
 
 from fasthugs.data.labelled import LabelledDL
 from fasthugs.data.loader import ShuffledSortedDL
@@ -22,25 +21,7 @@ from fasthugs.objectives.tagging import TaggerLearner
 from fasthugs.probes.likelihood import BATCH_TOKENS, score_rows
 from fasthugs.tasks.comparing.documents import Documents
 from fasthugs.tasks.comparing.intervals import Figure
-from fasthugs.train.predictions import GatherByTarget
-
-# %% ../../../nbs/tasks/comparing/figures.ipynb #c65543ae
-class _RowSums(GatherByTarget):
-    "Sums the loss, the right predictions and the targets of each row."
-
-    def __init__(self, rows: int) -> None:
-        super().__init__()
-        self.sums = np.zeros((3, rows))
-
-    def values(self) -> tuple:
-        logits, answers = super().values()
-        return F.cross_entropy(logits, answers, reduction="none"), logits.argmax(1) == answers
-
-    def after_batch(self) -> None:
-        super().after_batch()
-        rows, _, losses, hits = (part.numpy() for part in self.batches.pop())
-        for sums, values in zip(self.sums, (losses, hits, np.ones_like(losses))):
-            np.add.at(sums, rows, values)
+from fasthugs.train.predictions import SumsByRow
 
 # %% ../../../nbs/tasks/comparing/figures.ipynb #f6947b3a
 def _owners(dl: ShuffledSortedDL, documents: Documents) -> np.ndarray:
@@ -55,8 +36,8 @@ def figures_of(learn: MLMLearner, dl: ShuffledSortedDL, documents: Documents) ->
     "The loss and the usual metrics of `learn` on `dl`, by name."
     owners = _owners(dl, documents)
     with learn.no_bar():
-        learn.validate(dl=dl, cbs=[gathered := _RowSums(dl.n), ValidationBar()])
-    losses, hits, targets = gathered.sums
+        learn.validate(dl=dl, cbs=[gathered := SumsByRow(dl.n), ValidationBar()])
+    losses, hits, targets = gathered.sums.T
     return {
         "loss": Figure.of("loss", losses, targets, owners),
         "accuracy": Figure.of("share", hits, targets, owners),

@@ -13,14 +13,14 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from fasthugs.errors import FasthugsError, warn
+from fasthugs.errors import FasthugsError
 from fasthugs.text.reading.conll import TAGS, WORDS, conll_table, word_columns
 from fasthugs.text.reading.documents import UNDECODED, Broken, Labelled, ReadingLog, Records, as_text, is_unicode
-from fasthugs.text.reading.files import expand, file_format, find_files, reading_from
+from fasthugs.text.reading.files import file_format, find_files, reading_from
 from fasthugs.text.reading.formats import format_of, is_json, read_file, start_of
 from fasthugs.text.reading.nested import LISTS, printed_list
 from fasthugs.text.reading.options import Column, ReadOptions, TagOptions
-from fasthugs.text.reading.sources import Paths, object_records, paths_in
+from fasthugs.text.reading.sources import object_records, paths_in
 from fasthugs.text.reading.tables import Table, chosen_cells, filled
 from fasthugs.text.reading.tags import Sentence
 
@@ -103,42 +103,6 @@ def _rows_in(source: object, reading: ReadingLog) -> Iterator[tuple[list[_Row], 
 def _log(options: ReadOptions, *label_cols: Column, keeps_numbers: bool = False) -> ReadingLog:
     words = replace(options, text_col=options.columns[0] if options.columns else WORDS)
     return ReadingLog(words, label_cols=label_cols, keeps_lists=True, keeps_numbers=keeps_numbers)
-
-# %% ../../../nbs/text/reading/sentences.ipynb #512df769
-_PARTS = {
-    "train": r"train(ing)?",
-    "valid": r"dev(el|elop|elopment)?|val(id|idation)?|eval|testa",
-    "test": r"test(b|ing)?",
-}
-
-
-def _part_named(*names: str) -> str | None:
-    "'train', 'valid' or 'test', from the first of `names` that mentions exactly one part; else None."
-    for name in names:
-        found = [
-            part for part, words in _PARTS.items() if re.search(rf"(?<![a-z])({words})(set)?(?![a-z])", name.lower())
-        ]
-        if len(found) == 1:
-            return found[0]
-    return None
-
-
-def parts_of(source: object) -> dict[str, object]:
-    "The 'train', 'valid' and 'test' sources in a folder or a mapping; empty if it is not divided into parts."
-    if isinstance(source, Mapping):
-        named = {part: source[name] for name in reversed(list(source)) if (part := _part_named(str(name)))}
-        return named if len(named) > 1 or len(source) == 1 else {}
-    paths = paths_in(source) or ()
-    if len(paths) != 1 or not (matches := expand(paths[0]))[0].is_dir() or len(matches) > 1:
-        return {}
-    files: dict[str | None, list[Path]] = {}
-    for file in find_files(paths, is_tagged_data):
-        files.setdefault(_part_named(*reversed(file.relative_to(matches[0]).parts)), []).append(file)
-    if len(files.keys() - {None}) < 2:
-        return {}
-    if others := files.get(None):
-        warn(f"Passed over {len(others):,} file(s) in {matches[0]} that name no part, such as {others[0].name}.")
-    return {part: Paths(found) for part, found in files.items() if part}
 
 # %% ../../../nbs/text/reading/sentences.ipynb #eb58b25b
 def _items(cell: object) -> Sequence[object]:
@@ -254,12 +218,6 @@ def read_sentences(source: object, options: ReadOptions, tagging: TagOptions) ->
     ids, names = [] if tagging.sentence_col is None else [tagging.sentence_col], tagging.tag_names
     reading = _log(options, TAGS if tagging.label_col is None else tagging.label_col, *ids, keeps_numbers=bool(names))
     sentences: list[Sentence] = []
-    if (paths := paths_in(source)) is not None:
-        source = Paths(files := find_files(paths, is_tagged_data))
-        if {"train", "test"} <= {_part_named(file.name) for file in files}:
-            warn(
-                f"Read {len(files)} files as one source, training and test files among them; give each part by itself."
-            )
     for rows, place, is_table in _rows_in(source, reading):
         if is_whole := _are_whole(rows):
             _refuse_offsets(rows, place)

@@ -14,8 +14,8 @@ from itertools import islice
 from pathlib import Path
 
 from fasthugs.errors import FasthugsError, first_line
-from fasthugs.folders import PathLike, marker, new_folder, read_manifest, write_json, writing_to
-from fasthugs.locks import locked
+from fasthugs.folders import PathLike, marker, read_manifest, write_json
+from fasthugs.locks import built_once
 from fasthugs.options import check_counts
 from fasthugs.progress import progress_bar
 from fasthugs.text.reading.records import restored
@@ -81,15 +81,7 @@ def _write(folder: Path, wanted: HubSplit, token: str | None) -> None:
 def fetched(wanted: HubSplit, cache_dir: PathLike | None = None, token: str | None = None) -> Path:
     "The file with the `wanted` records, fetched only if the cache lacks it. A second process waits for the first."
     folder = cache_folder(cache_dir) / f"dataset-{digest(asdict(wanted))}"
-    if (folder / _RECORDS).is_file():  # without the lock, so that a read-only cache serves too
-        return folder / _RECORDS
-    with writing_to(folder.parent):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with locked(folder.with_name(f".{folder.name}.lock")):
-            if not (folder / _RECORDS).is_file():
-                with new_folder(folder) as partial:
-                    _write(partial, wanted, token)
-    return folder / _RECORDS
+    return built_once(folder / _RECORDS, lambda partial: _write(partial, wanted, token))
 
 # %% ../../../nbs/text/storage/hub_datasets.ipynb #2d9c73b5
 def origin_of(file: PathLike) -> HubSplit | None:

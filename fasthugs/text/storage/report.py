@@ -8,13 +8,13 @@ __all__ = ['CorpusReport', 'report_on']
 # %% ../../../nbs/text/storage/report.ipynb #705c2c03
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
-from .store import TokenStore
+from .store import MemoryStore, TokenStore
 from ..vocabulary.long_texts import cut_at_spaces
 from ..vocabulary.vocab import TokenizerSource, Vocab
 from ..vocabulary.words import WordFinder
@@ -109,7 +109,9 @@ def _is_by_character(vocab: Vocab) -> bool:
     return all(len(piece.removeprefix("##")) == 1 or vocab.is_special[vocab.pieces[piece]] for piece in own)
 
 
-def report_on(stores: list[TokenStore], tok: TokenizerSource, texts: Iterable[str] = ()) -> CorpusReport:
+def report_on(
+    stores: Sequence[TokenStore | MemoryStore], tok: TokenizerSource, texts: Iterable[str] = ()
+) -> CorpusReport:
     "The report on `stores` together. Give their `texts` too, to learn which characters the tokenizer drops."
     vocab = Vocab.of(tok)
     word_starts, words, unknown = WordFinder(vocab), 0, 0
@@ -124,8 +126,9 @@ def report_on(stores: list[TokenStore], tok: TokenizerSource, texts: Iterable[st
     histogram = {
         f"{2**i // 2 + 1}-{2**i}": int(n) for i, n in enumerate(doublings) if i >= np.flatnonzero(doublings)[0]
     }
-    documents, tokens, empty, broken = (
-        sum(store.manifest[name] for store in stores) for name in ("documents", "tokens", "empty", "broken")
+    documents, tokens = sum(map(len, stores)), sum(len(store.tokens) for store in stores)
+    empty, broken = (
+        sum(getattr(store, "manifest", {}).get(name, 0) for store in stores) for name in ("empty", "broken")
     )
     hashes = np.sort(np.concatenate([store.hashes for store in stores]))
     dropped, characters = _dropped_characters(texts, vocab)

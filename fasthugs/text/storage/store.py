@@ -21,10 +21,7 @@ from ...errors import FasthugsError, first_line
 from ...folders import PathLike, marker, read_manifest, recovered, write_json
 from ...progress import progress_bar
 from ..reading.documents import Document, Pair, ReadingLog
-from fasthugs.text.split import (
-    Keyed,
-    document_hash,  # noqa: F401
-)
+from ..split import Keyed
 from ..vocabulary.ragged import NO_PAIR, Ragged
 from ..vocabulary.vocab import Vocab, digest
 
@@ -97,6 +94,13 @@ def _are_pairs(rows: Ragged, expected: bool | None = None) -> bool:
     return True in kinds
 
 # %% ../../../nbs/text/storage/store.ipynb #5225c4a7
+def _sums(checksums: dict) -> dict[str, str]:
+    "The manifest's checksums. That of the keys stands apart, since a run knows its data by `content`."
+    sums = {name: checksum.hexdigest() for name, checksum in checksums.items()}
+    keys = {"keys": sums.pop("keys")} if "keys" in sums else {}
+    return {"content": digest(list(sums.values())), **keys}
+
+
 def write_store(
     folder: Path,
     documents: Iterable[Document],
@@ -106,9 +110,7 @@ def write_store(
     encode: Encode | None = None,
 ) -> None:
     "Tokenize `documents` into the files of a store in `folder`."
-    tokenizer = {"name": vocab.name, "size": vocab.size, "fingerprint": vocab.fingerprint}
-    dtypes = _dtypes(vocab.size)
-    dtypes["keys"] = "<u8"
+    dtypes = _dtypes(vocab.size) | {"keys": "<u8"}
     checksums = {name: hashlib.sha256() for name in dtypes}
     count = tokens = tokenless = 0
     pairs = None
@@ -136,27 +138,19 @@ def write_store(
         )
     if tokenless:
         reading.note(f"Passed over {tokenless:,} document(s) of which the tokenizer keeps nothing.")
-    keys = checksums.pop("keys").hexdigest()  # apart, since a run knows its data by `content`
-    content = digest([checksum.hexdigest() for checksum in checksums.values()])
-    sizes = {
+    manifest = {
+        "format": STORE_FORMAT,
         "documents": count,
         "tokens": tokens,
         "pairs": pairs,
         "empty": reading.empty + tokenless,
         "broken": reading.broken,
+        **_sums(checksums),
+        "tokenizer": {"name": vocab.name, "size": vocab.size, "fingerprint": vocab.fingerprint},
+        "sources": list(sources),
+        "notes": reading.notes,
     }
-    write_json(
-        marker(folder, "store"),
-        {
-            "format": STORE_FORMAT,
-            **sizes,
-            "content": content,
-            "keys": keys,
-            "tokenizer": tokenizer,
-            "sources": list(sources),
-            "notes": reading.notes,
-        },
-    )
+    write_json(marker(folder, "store"), manifest)
 
 # %% ../../../nbs/text/storage/store.ipynb #04538cf3
 class TokenStore:
@@ -179,28 +173,25 @@ class TokenStore:
             for name in self.counts:
                 self._file(name)
             self.keys_file = self.path / "keys.bin"
-            if verify and (self._checksum() != self.content_hash or not self._has_sound_keys()):
+            if verify and not self._is_as_written():
                 raise self._damaged("its files are not what was written")
         except FasthugsError:
             raise
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise self._damaged(first_line(error)) from error
 
-    def _checksum(self) -> str:
+    def _is_as_written(self) -> bool:
         checksums = {name: hashlib.sha256() for name in self.dtypes}
+        files = {name: self._file(name) for name in filter(self.counts.get, checksums)}
+        if "keys" in self.manifest:  # which format 1 lacks
+            files["keys"], checksums["keys"] = self.keys_file, hashlib.sha256()
         with progress_bar(desc="Checking the token store", unit="B", unit_scale=True, delay=2) as bar:
-            for name in filter(self.counts.get, checksums):
-                with self._file(name).open("rb") as file:
+            for name, path in files.items():
+                with path.open("rb") as file:
                     while block := file.read(1 << 22):
                         checksums[name].update(block)
                         bar.update(len(block))
-        return digest([checksum.hexdigest() for checksum in checksums.values()])
-
-    def _has_sound_keys(self) -> bool:
-        if "keys" not in self.manifest:  # format 1
-            return True
-        with self.keys_file.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest() == self.manifest["keys"]
+        return _sums(checksums).items() <= self.manifest.items()
 
     def _damaged(self, fault: str) -> DamagedStoreError:
         return DamagedStoreError(

@@ -21,14 +21,13 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from ...errors import FasthugsError, FasthugsWarning, warn
 from ...folders import PathLike, check_ours, claim, marker, updated_folder, write_json, writing_to
 from ...hub import Hub
-from ...locks import locked
+from ...locks import lock_beside
 from ...options import check_choice, check_counts, from_keywords
 from ...portable import write_tokenizer
 from ...signatures import takes
 from ..reading.columns import ColumnError
 from ..reading.documents import Document, texts_of
-from ..reading.files import expand
-from ..reading.sources import Paths, Source, Texts, paths_in, read_documents
+from ..reading.sources import Paths, Source, Texts, matches_in, read_documents
 from ..split import Keyed, Sources, Split
 from ..split_options import SplitOptions
 from .long_texts import training_parts
@@ -92,7 +91,7 @@ def rereadable(source: Any) -> Any:
 
 def _keyed_sources(source: Any, reading: dict[str, Any]) -> list[Keyed]:
     "A held-out source, without any prepared stores in it: those come from a tokenizer that exists already."
-    files = [match for path in paths_in(source) or () for match in expand(path)]
+    files = matches_in(source)
     texts = [Paths([file]) for file in files if not marker(file, "store").exists()]
     found = []
     for one in texts if files or source is None else [source]:
@@ -175,7 +174,7 @@ def _kept(
     "The tokenizer in `folder`, trained first if it is not there. Of several processes, one trains and the rest wait."
     start = list(islice(first, 100))
     asked, record = settings | {"text": _texts_digest(start)}, folder / "trained-with.json"
-    with writing_to(folder), locked(folder.with_name(f".{folder.name}.lock")):
+    with writing_to(folder), lock_beside(folder):
         if not record.exists():
             if (folder / "tokenizer_config.json").exists() and not (folder / ".training").exists():
                 raise FasthugsError(
