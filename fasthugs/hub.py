@@ -188,7 +188,7 @@ class Hub:
         "`name`, unless it is a checkpoint that transformers could not load; then a folder that completes it."
         if not _is_checkpoint(path := Path(name)) or (path / "config.json").exists():
             return name
-        from fasthugs.tasks.rebuilding import as_stock_folder
+        from fasthugs.tasks.saved import as_stock_folder
 
         return str(as_stock_folder(path, self))
 

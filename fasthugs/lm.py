@@ -35,7 +35,7 @@ from .data.loader import ShuffledSortedDL
 from .data.tagged import TaggerDataLoaders
 from .data.transforms import AddSpecialTokens, MLMTokenizer, MLMTokensLabels
 from .devices.hogwild import Hogwild
-from .devices.launch import launch
+from .devices.ranks import launch
 from .errors import FasthugsError, FasthugsWarning
 from .learner.building import objective_learner
 from .model.heads import Head
@@ -45,9 +45,8 @@ from .objectives.interpretation import ClassificationInterpretation
 from .objectives.masked import MLMLearner, mlm_learner
 from .objectives.tagging import TaggerLearner, tagger_learner
 from .runs.checkpoints import Checkpointing
-from .runs.length import RunLength
 from .runs.reports.logs import RunLog
-from .runs.stopping import StopOnSignal, ValidateEvery
+from .runs.stopping import RunLength, StopOnSignal, ValidateEvery
 from .tasks.choosing import choose_preset
 from .tasks.comparing.table import comparison_table
 from .tasks.doctor import doctor
@@ -63,8 +62,7 @@ from .text.reading.sources import read_documents
 from .text.storage.cache import clear_cache, list_cache, prepare
 from .text.vocabulary.extend import extend_tokenizer
 from .text.vocabulary.new_tokenizer import train_tokenizer
-from .train.batch import Batch
-from .train.objective import Objective, Output
+from .train.objective import Batch, Objective, Output
 from .train.pruning import MagnitudePruning
 from .train.schedule import Schedule
 from .train.state import TrainingState

@@ -7,9 +7,9 @@ __all__ = []
 
 # %% ../nbs/migrate.ipynb #dd3337e2
 import pickle
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
@@ -88,39 +88,22 @@ def as_it_began(learn: Any, settings: Any, began: Mapping[str, Any], saved: Mapp
     return settings.with_defaults(**kept)
 
 # %% ../nbs/migrate.ipynb #0bf23fce
-_MOVED_MODULES = {
-    **{f"text.{name}": f"text.reading.{name}" for name in ("documents", "labels", "options", "sources")},
-    **{f"text.{name}": f"text.vocabulary.{name}" for name in ("framing", "literal", "ragged", "vocab", "words")},
-    **{f"train.{name}": f"runs.{name}" for name in ("checkpoints", "stopping")},
-    **{f"train.{name}": f"devices.{name}" for name in ("data_parallel", "hogwild", "xla_steps")},
-    "text.store": "text.storage.store",
-    "train.logs": "runs.reports.logs",
-    "train.loop": "learner.helpers",
-    "train.base_learner": "learner.encoder",
-    "train.learner": "objectives.masked",
-    "train.label_metrics": "objectives.label_metrics",
-    "tasks.classify": "objectives.classification",
-}
-_MOVED_CLASSES = {
-    ("model.wrapper", "MLMModel"): ("objectives.masked_model", "MLMModel"),
-    ("model.wrapper", "ClassifierModel"): ("objectives.classifier_model", "ClassifierModel"),
-    ("tasks.classify", "GatherAnswers"): ("train.predictions", "GatherTargets"),
-    ("text.framing", "Frame"): ("text.vocabulary.framing", "SpecialTokens"),
-    ("train.devices", "MixedPrecision"): ("devices.precision", "MixedPrecision"),
-    ("train.schedule", "RunLength"): ("runs.length", "RunLength"),
-    ("train.state", "TrackState"): ("train.callbacks", "TrackState"),
-}
+_RENAMED = {"GatherAnswers": "GatherTargets", "Frame": "SpecialTokens"}
+
+
+def _found(name: str, module: str = "") -> Any:
+    "Our class or function called `name`: that of `module`, or else the only one. None if there is none."
+    ours = {path: vars(one).get(name) for path, one in list(sys.modules.items()) if path.startswith("fasthugs.")}
+    homes = [path for path, value in ours.items() if getattr(value, "__module__", None) == path]
+    return ours[module] if module in homes else ours[homes[0]] if len(homes) == 1 else None
 
 
 class Unpickler(pickle.Unpickler):
-    "Finds our classes under the names that they had when they were pickled."
+    "Finds our classes wherever they have moved to since they were pickled."
 
     def find_class(self, module: str, name: str) -> Any:
-        if module.startswith("fasthugs."):
-            path = module.removeprefix("fasthugs.")
-            path, name = _MOVED_CLASSES.get((path, name), (_MOVED_MODULES.get(path, path), name))
-            module = f"fasthugs.{path}"
-        return super().find_class(module, name)
+        is_ours = module.startswith("fasthugs.")
+        return (is_ours and _found(_RENAMED.get(name, name), module)) or super().find_class(module, name)
 
 
 PICKLE = SimpleNamespace(__name__="pickle", Unpickler=Unpickler, load=pickle.load)  # what torch uses of the module
@@ -128,7 +111,8 @@ PICKLE = SimpleNamespace(__name__="pickle", Unpickler=Unpickler, load=pickle.loa
 
 def learner(learn: Any) -> Any:
     "An unpickled learner, with what it has gained since."
-    if hasattr(type(learn), "_default_objective") and "objective" not in vars(learn):
-        learn.live = import_module("fasthugs.train.live").LiveState()
-        learn.objective = learn.model.objective = learn._default_objective()
+    if type(learn).__module__.startswith("fasthugs.") and "objective" not in vars(learn):
+        labels, learn.live = getattr(learn.model, "labels", None), _found("LiveState")()
+        objective = _found("Classification")(labels) if labels else _found("MaskedModelling")()
+        learn.objective = learn.model.objective = objective
     return learn

@@ -72,84 +72,78 @@ website:
         contents:
           - section: text
             contents:
-              [text/reading/columns.ipynb, text/reading/decoding.ipynb, text/reading/disguises.ipynb,
-               text/reading/documents.ipynb, text/reading/files.ipynb, text/reading/json_layouts.ipynb,
-               text/reading/labels.ipynb, text/reading/nested.ipynb, text/reading/odd_rows.ipynb,
+              [text/randomness.ipynb, text/sample.ipynb, text/split.ipynb, text/split_options.ipynb, text/writing.ipynb,
+               text/reading/columns.ipynb, text/reading/conll.ipynb,
+               text/reading/documents.ipynb, text/reading/files.ipynb, text/reading/formats.ipynb,
+               text/reading/json_layouts.ipynb, text/reading/labels.ipynb, text/reading/nested.ipynb,
                text/reading/options.ipynb, text/reading/records.ipynb, text/reading/sentences.ipynb,
                text/reading/sources.ipynb, text/reading/tables.ipynb, text/reading/tags.ipynb,
-               text/vocabulary/extend.ipynb, text/vocabulary/framing.ipynb, text/vocabulary/literal.ipynb,
-               text/vocabulary/long_texts.ipynb, text/vocabulary/new_tokenizer.ipynb, text/vocabulary/ragged.ipynb,
-               text/vocabulary/trim.ipynb, text/vocabulary/vocab.ipynb, text/vocabulary/words.ipynb,
                text/storage/cache.ipynb, text/storage/hub_datasets.ipynb, text/storage/report.ipynb,
-               text/storage/store.ipynb, text/split.ipynb, text/split_options.ipynb, text/randomness.ipynb,
-               text/sample.ipynb, text/writing.ipynb]
+               text/storage/store.ipynb, text/vocabulary/extend.ipynb,
+               text/vocabulary/new_tokenizer.ipynb, text/vocabulary/ragged.ipynb,
+               text/vocabulary/tokenizing.ipynb, text/vocabulary/trim.ipynb, text/vocabulary/vocab.ipynb,
+               text/vocabulary/words.ipynb]
           - section: data
             contents:
-              [data/corpus.ipynb, data/display.ipynb, data/factories.ipynb, data/interpreting.ipynb,
-               data/labelled.ipynb, data/loader.ipynb, data/masking.ipynb, data/on_the_fly.ipynb, data/options.ipynb,
-               data/order.ipynb, data/recipes.ipynb, data/tagged.ipynb, data/transforms.ipynb,
-               data/windows.ipynb, data/word_rows.ipynb, data/workers.ipynb]
+              [data/corpus.ipynb, data/display.ipynb, data/factories.ipynb, data/labelled.ipynb, data/loader.ipynb,
+               data/masking.ipynb, data/options.ipynb, data/order.ipynb, data/recipes.ipynb,
+               data/tagged.ipynb, data/transforms.ipynb, data/windows.ipynb, data/word_rows.ipynb,
+               data/workers.ipynb]
           - section: model
             contents:
-              [model/deferred.ipynb, model/encoders.ipynb, model/ensemble.ipynb, model/export.ipynb,
-               model/families.ipynb, model/fitting.ipynb, model/growing.ipynb, model/heads.ipynb, model/kernels.ipynb,
-               model/loading.ipynb, model/presets.ipynb, model/replacing.ipynb, model/sentence.ipynb, model/stock.ipynb,
-               model/targets.ipynb, model/wrapper.ipynb, model/attention/dense.ipynb, model/attention/layouts.ipynb,
-               model/attention/windows.ipynb, model/saving/card.ipynb, model/saving/description.ipynb]
+              [model/attention.ipynb, model/deferred.ipynb, model/description.ipynb, model/encoders.ipynb,
+               model/export.ipynb, model/families.ipynb, model/fitting.ipynb, model/heads.ipynb,
+               model/kernels.ipynb, model/loading.ipynb, model/presets.ipynb, model/stock.ipynb,
+               model/targets.ipynb, model/wrapper.ipynb]
           - section: train
             contents:
-              [train/batch.ipynb, train/callbacks.ipynb, train/live.ipynb, train/metrics.ipynb, train/muon.ipynb,
-               train/objective.ipynb, train/optimizer.ipynb, train/options.ipynb, train/order.ipynb,
-               train/predictions.ipynb, train/pruning.ipynb, train/recipe.ipynb, train/schedule.ipynb,
-               train/state.ipynb, train/stepping.ipynb]
+              [train/callbacks.ipynb, train/metrics.ipynb, train/objective.ipynb, train/optimizer.ipynb,
+               train/options.ipynb, train/order.ipynb, train/predictions.ipynb, train/pruning.ipynb,
+               train/recipe.ipynb, train/schedule.ipynb, train/state.ipynb, train/stepping.ipynb]
           - section: devices
             contents:
-              [devices/choice.ipynb, devices/data_parallel.ipynb, devices/hogwild.ipynb, devices/launch.ipynb,
-               devices/placement.ipynb, devices/precision.ipynb, devices/ranks.ipynb, devices/xla_runtime.ipynb,
-               devices/xla_steps.ipynb]
+              [devices/choice.ipynb, devices/data_parallel.ipynb, devices/hogwild.ipynb, devices/placement.ipynb,
+               devices/ranks.ipynb, devices/xla.ipynb]
           - section: probes
             contents:
-              [probes/base.ipynb, probes/chosen.ipynb, probes/cloze.ipynb, probes/embedding.ipynb,
-               probes/likelihood.ipynb, probes/options.ipynb, probes/pairs.ipynb, probes/retrieval.ipynb]
+              [probes/base.ipynb, probes/chosen.ipynb, probes/cloze.ipynb, probes/likelihood.ipynb,
+               probes/options.ipynb, probes/pairs.ipynb, probes/retrieval.ipynb]
           - section: runs
             contents:
-              [runs/applying.ipynb, runs/checkpoints.ipynb, runs/config.ipynb, runs/folder.ipynb,
-               runs/generators.ipynb, runs/identity.ipynb, runs/length.ipynb, runs/resolving.ipynb, runs/run.ipynb,
-               runs/seen.ipynb, runs/settings.ipynb, runs/snapshot.ipynb, runs/splitting.ipynb, runs/start.ipynb,
-               runs/stopping.ipynb, runs/watching.ipynb,
-               runs/planning/batch_size.ipynb, runs/planning/dry_run.ipynb, runs/planning/learning_rate.ipynb,
-               runs/planning/memory.ipynb, runs/planning/remarks.ipynb, runs/planning/timing.ipynb,
+              [runs/applying.ipynb, runs/checkpoints.ipynb, runs/config.ipynb, runs/folder.ipynb, runs/identity.ipynb,
+               runs/resolving.ipynb, runs/run.ipynb, runs/seen.ipynb, runs/settings.ipynb,
+               runs/snapshot.ipynb, runs/start.ipynb, runs/stopping.ipynb, runs/watching.ipynb,
+               runs/planning/dry_run.ipynb, runs/planning/finding.ipynb, runs/planning/timing.ipynb,
                runs/planning/trial.ipynb, runs/reports/epochs.ipynb, runs/reports/log_files.ipynb,
-               runs/reports/logs.ipynb, runs/reports/notebook.ipynb, runs/reports/plots.ipynb,
-               runs/reports/results.ipynb, runs/reports/trackers.ipynb, runs/reports/tracking.ipynb]
+               runs/reports/logs.ipynb, runs/reports/plots.ipynb, runs/reports/results.ipynb,
+               runs/reports/trackers.ipynb,
+               runs/reports/tracking.ipynb]
           - section: learner
             contents:
               [learner/building.ipynb, learner/checking.ipynb, learner/encoder.ipynb, learner/helpers.ipynb,
-               learner/loop.ipynb, learner/lora.ipynb, learner/stock.ipynb]
+               learner/loop.ipynb, learner/lora.ipynb]
           - section: objectives
             contents:
               [objectives/classification.ipynb, objectives/classifier_model.ipynb, objectives/cooccurrence.ipynb,
-               objectives/distilled.ipynb, objectives/fill.ipynb, objectives/interpretation.ipynb,
-               objectives/label_metrics.ipynb, objectives/masked.ipynb, objectives/masked_model.ipynb,
-               objectives/masked_objective.ipynb, objectives/tagger_model.ipynb, objectives/tagging.ipynb,
-               objectives/teacher.ipynb, objectives/top_losses.ipynb]
+               objectives/distilled.ipynb, objectives/interpretation.ipynb, objectives/masked.ipynb,
+               objectives/masked_model.ipynb, objectives/tagger_model.ipynb, objectives/tagging.ipynb,
+               objectives/top_losses.ipynb]
           - section: starts
             contents:
-              [starts/calibrating.ipynb, starts/grafting.ipynb, starts/guessing.ipynb, starts/layers.ipynb,
-               starts/matching.ipynb, starts/rows.ipynb]
+              [starts/grafting.ipynb, starts/matching.ipynb, starts/resizing.ipynb]
           - section: tasks
             contents:
               [tasks/choosing.ipynb, tasks/demo.ipynb, tasks/doctor.ipynb, tasks/evaluate.ipynb, tasks/probe.ipynb,
-               tasks/rebuilding.ipynb, tasks/runs.ipynb, tasks/saved.ipynb, tasks/scores.ipynb, tasks/scratch.ipynb,
-               tasks/seeds.ipynb, tasks/shrink.ipynb, tasks/transplant.ipynb, tasks/comparing/characters.ipynb,
-               tasks/comparing/documents.ipynb, tasks/comparing/figures.ipynb, tasks/comparing/intervals.ipynb,
+               tasks/runs.ipynb, tasks/saved.ipynb, tasks/scores.ipynb, tasks/seeds.ipynb,
+               tasks/shrink.ipynb, tasks/transplant.ipynb, tasks/comparing/characters.ipynb,
+               tasks/comparing/figures.ipynb, tasks/comparing/intervals.ipynb,
                tasks/comparing/table.ipynb]
           - section: cli
             contents:
-              [cli/commands.ipynb, cli/flags.ipynb, cli/grammar.ipynb, cli/hub_data.ipynb, cli/main.ipynb,
-               cli/parser.ipynb, cli/settings.ipynb, cli/training.ipynb]
+              [cli/commands.ipynb, cli/flags.ipynb, cli/grammar.ipynb, cli/main.ipynb, cli/settings.ipynb,
+               cli/training.ipynb]
           - section: shared
             contents:
-              [lm.ipynb, main.ipynb, errors.ipynb, options.ipynb, folders.ipynb, hub.ipynb, progress.ipynb, rank.ipynb,
-               portable.ipynb, quiet_imports.ipynb, signals.ipynb, signatures.ipynb, streams.ipynb, adapters.ipynb,
-               locks.ipynb, migrate.ipynb]
+              [adapters.ipynb, errors.ipynb, folders.ipynb, hub.ipynb, lm.ipynb, main.ipynb, migrate.ipynb,
+               options.ipynb, portable.ipynb, progress.ipynb, quiet_imports.ipynb, rank.ipynb,
+               signals.ipynb]

@@ -15,7 +15,7 @@ from fasthugs.lm import (
     mlm_learner,
     tagger_learner,
 )
-from fasthugs.model.growing import vocabulary_weights
+from fasthugs.model.fitting import vocabulary_weights
 from fasthugs.text.sample import python_reference
 from fasthugs.train.optimizer import AdamW
 

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
-from fasthugs.cli.main import main
-from fasthugs.cli.parser import parse
+from fasthugs.cli.main import main, parse
 
 ROOT = Path(__file__).parents[1]
 FENCE = re.compile(

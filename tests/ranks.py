@@ -119,7 +119,8 @@ def main(tok):
         cbs=At(3, lambda learn: learn.hf_model.cls.predictions.bias.data[-1].add_(9)),
     )
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        found["nan"] = error_of(lambda: stop("nan", steps=99, cbs=PoisonRankOne))
+        # In small batches, since the last step of an epoch may have none for rank 1, and so be finite.
+        found["nan"] = error_of(lambda: tiny_learner(tok, bs=4).pretrain("nan", steps=99, cbs=PoisonRankOne))
 
     found["classifiers"] = classifiers(tok, ranks=2)
     found["watching"] = watching(tok, ranks=2)

@@ -6,8 +6,7 @@ from helpers import LABELLED, tiny_dls
 
 from fasthugs.cli.main import main
 from fasthugs.lm import ClassifierDataLoaders, classifier_learner, load_pretrained, mlm_learner
-from fasthugs.train.muon import Muon
-from fasthugs.train.optimizer import AdamW
+from fasthugs.train.optimizer import AdamW, Muon
 
 RECIPE = ("optimizer", "lr", "wd", "schedule", "warmup", "train_mlm_probability")
 

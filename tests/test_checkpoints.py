@@ -29,8 +29,7 @@ from fasthugs.lm import (
     mlm_learner,
     train_ensemble,
 )
-from fasthugs.train.muon import Muon
-from fasthugs.train.optimizer import AdamW
+from fasthugs.train.optimizer import AdamW, Muon
 
 FEW = TEXTS[:20]
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}

@@ -12,8 +12,7 @@ import yaml
 from helpers import logged, same_weights
 from safetensors.torch import load_file
 
-from fasthugs.cli.main import main
-from fasthugs.cli.parser import COMMANDS, parse
+from fasthugs.cli.main import COMMANDS, main, parse
 from fasthugs.errors import FasthugsError
 
 

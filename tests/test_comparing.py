@@ -23,7 +23,7 @@ from fasthugs.lm import (
     prepare,
 )
 from fasthugs.tasks.comparing import characters
-from fasthugs.tasks.comparing.documents import Documents
+from fasthugs.tasks.comparing.figures import Documents
 
 SHORT = [text[:150] for text in TEXTS[:30]]
 

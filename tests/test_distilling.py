@@ -31,8 +31,8 @@ from tokenizers import normalizers
 from transformers import AutoModelForMaskedLM, AutoTokenizer, BertTokenizer
 
 from fasthugs.lm import Callback, FasthugsError, extend_tokenizer, launch, load_learner, mlm_learner, shrink
-from fasthugs.model.ensemble import Ensemble
 from fasthugs.model.export import save_pretrained
+from fasthugs.model.wrapper import Ensemble
 from fasthugs.objectives import distilled
 from fasthugs.train.optimizer import AdamW
 

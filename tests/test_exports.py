@@ -39,9 +39,8 @@ from fasthugs.lm import (
     load_pretrained,
     mlm_learner,
 )
-from fasthugs.model.ensemble import Ensemble
-from fasthugs.model.export import save_pretrained
-from fasthugs.model.replacing import mark_as_model
+from fasthugs.model.export import mark_as_model, save_pretrained
+from fasthugs.model.wrapper import Ensemble
 from fasthugs.text.vocabulary.new_tokenizer import save_tokenizer
 
 TRANSFORMERS_4 = Path(__file__).parents[1] / ".venv-transformers4"

@@ -10,9 +10,8 @@ from transformers import AutoModelForMaskedLM
 
 from fasthugs.learner.checking import _distances, _outcome, disagreement
 from fasthugs.lm import Batch, Callback, mlm_learner
-from fasthugs.model import deferred, kernels
-from fasthugs.model.attention import layouts
-from fasthugs.train import muon
+from fasthugs.model import attention, deferred, kernels
+from fasthugs.train import optimizer
 
 FAST = ["bert", "roberta", "xlm-roberta", "modernbert"]
 
@@ -202,7 +201,7 @@ def as_if_flash(monkeypatch):
         return (torch.cat(mixed, 1).transpose(0, 1),)
 
     sizes = []
-    monkeypatch.setattr(layouts, "has_flash_attention", lambda device, width: True)
+    monkeypatch.setattr(attention, "has_flash_attention", lambda device, width: True)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash)
     return sizes
 
@@ -227,7 +226,7 @@ def test_torchs_own_flash_operator_takes_our_call_and_nothing_reads_the_device(t
     "Tensors on the meta device have shapes and no values, so any wait for one would raise."
     learn = tiny_learner(tok, family, texts=TEXTS[:30])
     batch, model = first_batch(learn).to(torch.device("meta")), learn.model.to("meta").train()
-    monkeypatch.setattr(layouts, "has_flash_attention", lambda device, width: True)
+    monkeypatch.setattr(attention, "has_flash_attention", lambda device, width: True)
     monkeypatch.setattr(type(model.hf_model.base_model), "rotary_emb", property(lambda _: on_meta), raising=False)
 
     def on_meta(hidden, positions, kind):  # transformers' own asks for autocast, which this device lacks
@@ -249,9 +248,9 @@ def test_only_a_kernel_that_replaces_a_module_takes_the_stock_path(tok, family):
 
 @pytest.mark.parametrize("has_bf16", [False, True])
 def test_muon_takes_a_shape_and_its_transpose_together_and_bf16_where_it_is_fast(tok, monkeypatch, has_bf16):
-    calls, orthogonalised = [], muon.orthogonalised
-    monkeypatch.setattr(muon, "orthogonalised", lambda x: calls.append((*x.shape, x.dtype)) or orthogonalised(x))
-    monkeypatch.setattr("fasthugs.devices.precision.has_fast_bf16", lambda device: has_bf16)
+    calls, orthogonalised = [], optimizer.orthogonalised
+    monkeypatch.setattr(optimizer, "orthogonalised", lambda x: calls.append((*x.shape, x.dtype)) or orthogonalised(x))
+    monkeypatch.setattr("fasthugs.devices.placement.has_fast_bf16", lambda device: has_bf16)
     tiny_learner(tok, valid_pct=0).pretrain("run", steps=1, optimizer="muon", precision="bf16")
     dtype = torch.bfloat16 if has_bf16 else torch.float32
     assert calls == [(8, 16, 16, dtype), (4, 16, 24, dtype)]

@@ -165,9 +165,10 @@ def test_the_defaults_that_signatures_show_are_true(tok):
     def defaults(call):
         return {p.name: p.default for p in inspect.signature(call).parameters.values() if p.kind == p.KEYWORD_ONLY}
 
-    dls = tiny_dls(tok)
+    dls, of_the_hub = tiny_dls(tok), ("revision", "token", "trust_remote_code")
     plain, spelt = mlm_learner(dls, tiny_config()), mlm_learner(dls, tiny_config(), **defaults(mlm_learner))
-    for name in defaults(mlm_learner).keys() - {"default_cbs"}:
+    for name in defaults(mlm_learner).keys() - {"default_cbs", *of_the_hub}:
         assert re.sub("0x\\w+", "", repr(getattr(plain, name))) == re.sub("0x\\w+", "", repr(getattr(spelt, name)))
+    assert plain.model.origin.revision == spelt.model.origin.revision
     assert len(plain.test(TEXTS[:3], **defaults(plain.test) | {"bs": 4})) == 3
     assert plain.pretrain("run", **defaults(plain.pretrain) | {"steps": 1}).finished

@@ -28,8 +28,7 @@ from fasthugs.lm import (
     ShuffledSortedDL,
 )
 from fasthugs.text.storage.store import MemoryStore
-from fasthugs.text.vocabulary.framing import SpecialTokens
-from fasthugs.text.vocabulary.ragged import Ragged
+from fasthugs.text.vocabulary.ragged import Ragged, SpecialTokens
 
 
 def listed(dl):

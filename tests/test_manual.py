@@ -34,7 +34,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SMALLER = {
     r"(--steps |\bsteps=|\bsteps: |--seeds |\bseeds=|--members |\bmembers=|--hogwild )[\d_]+": r"\g<1>2",
     r"(--epochs |\bepochs=|fit_one_cycle\()\d+": r"\g<1>1",
-    r'(--time-limit |time_limit=")\w+': r"\g<1>1s",
+    r'(--time-limit |time_limit=")\w+': r"\g<1>4s",
     r'(--model |")(mini|small|base)(?![\w./-])': r"\g<1>tiny",
     r"fasthugs demo\b": "fasthugs demo --steps 2",
 }

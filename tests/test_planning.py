@@ -25,9 +25,9 @@ from helpers import (
 )
 
 from fasthugs.lm import FasthugsError, MLMDataLoaders, TaggerDataLoaders, launch, mlm_learner, tagger_learner
-from fasthugs.runs.planning import batch_size, timing
+from fasthugs.runs.planning import finding, timing
 from fasthugs.runs.planning.dry_run import dry_run
-from fasthugs.runs.planning.memory import Peak
+from fasthugs.runs.planning.trial import Peak
 
 
 @pytest.fixture(autouse=True)
@@ -185,9 +185,9 @@ def test_auto_never_tries_what_would_get_it_killed(tok, monkeypatch):
     learn.objective.register_forward_pre_hook(
         lambda _, arguments: setattr(peak, "bytes", max(peak.bytes, arguments[1].ids.numel() * 10**6))
     )
-    monkeypatch.setattr(batch_size, "watching_memory", lambda device: nullcontext(peak))
-    monkeypatch.setattr(batch_size, "used_memory", lambda device: 0)
-    monkeypatch.setattr(batch_size, "free_memory", lambda device: 500 * 10**6)
+    monkeypatch.setattr(finding, "watching_memory", lambda device: nullcontext(peak))
+    monkeypatch.setattr(finding, "used_memory", lambda device: 0)
+    monkeypatch.setattr(finding, "free_memory", lambda device: 500 * 10**6)
     learn.pretrain("run", steps=2)
     assert 300 < config("run")["max_tokens"] <= peak.bytes / 10**6 <= 425
 

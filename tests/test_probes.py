@@ -17,7 +17,7 @@ from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer
 from fasthugs.cli.main import main
 from fasthugs.lm import FasthugsError, FasthugsWarning, compare_runs, load_pretrained, probe, pseudo_log_likelihood
 from fasthugs.probes import retrieval
-from fasthugs.probes.embedding import Embedder
+from fasthugs.probes.retrieval import Embedder
 from fasthugs.runs.reports.plots import curves_of, loss_figure
 from fasthugs.tasks.probe import _loaded
 

@@ -8,7 +8,7 @@ from transformers import AutoModelForMaskedLM, BertTokenizer
 from fasthugs.errors import FasthugsError
 from fasthugs.hub import usable_length
 from fasthugs.model.fitting import config_for
-from fasthugs.starts.rows import with_rows
+from fasthugs.starts.resizing import with_rows
 from fasthugs.text.vocabulary.vocab import Vocab
 
 OLD = "[CLS] [PAD] [SEP] [UNK] a b c d e f [MASK]".split()

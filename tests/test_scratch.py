@@ -30,8 +30,7 @@ from fasthugs.cli.main import main
 from fasthugs.lm import FasthugsError, FasthugsWarning, mlm_learner, prepare, train_tokenizer
 from fasthugs.model.presets import PRESETS
 from fasthugs.tasks import choosing
-from fasthugs.train.muon import Muon
-from fasthugs.train.optimizer import AdamW
+from fasthugs.train.optimizer import AdamW, Muon
 
 
 def fresh(tok, **options):

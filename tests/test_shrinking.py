@@ -33,10 +33,10 @@ from transformers import (
 
 from fasthugs.hub import usable_length
 from fasthugs.lm import FasthugsError, MLMDataLoaders, extend_tokenizer, load_pretrained, mlm_learner, prepare, shrink
-from fasthugs.model.ensemble import Ensemble
 from fasthugs.model.export import save_pretrained
 from fasthugs.model.families import layers_of
-from fasthugs.starts.layers import layers_to_keep, spaced_layers, with_layers
+from fasthugs.model.wrapper import Ensemble
+from fasthugs.starts.resizing import layers_to_keep, spaced_layers, with_layers
 from fasthugs.text.vocabulary.new_tokenizer import save_tokenizer
 from fasthugs.text.vocabulary.trim import ids_before_trimming, needed_ids, trimmed
 from fasthugs.text.vocabulary.vocab import Vocab

@@ -23,8 +23,9 @@ from fasthugs.lm import (
 )
 from fasthugs.text.reading.documents import Pair
 from fasthugs.text.reading.options import ReadOptions
+from fasthugs.text.split import document_hash
 from fasthugs.text.storage.cache import cached_store
-from fasthugs.text.storage.store import TokenStore, document_hash
+from fasthugs.text.storage.store import TokenStore
 from fasthugs.text.vocabulary.vocab import Vocab
 
 

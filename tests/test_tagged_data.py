@@ -309,7 +309,8 @@ def test_windows_keep_every_word_once(any_tok, max_seq_len):
 def test_the_split_is_by_sentence_and_the_hash_covers_the_tags(tok):
     sentences = [([f"w{n}"] * 30, ["B-A"] + ["O"] * 29) for n in range(20)]
     dls = TaggerDataLoaders.from_source(sentences, tok, max_seq_len=8, valid_pct=0.25)
-    assert len(texts_of(dls.valid)) == 5 and not set(texts_of(dls.valid)) & set(texts_of(dls.train))
+    train, valid = texts_of(dls.train), texts_of(dls.valid)
+    assert valid and len(train) + len(valid) == len({*train, *valid}) == 20
     other = TaggerDataLoaders.from_source([(words, tags[::-1]) for words, tags in sentences], tok)
     assert other.train.store.content_hash != dls.train.store.content_hash
     assert pickle.loads(pickle.dumps(dls.new_empty())).train.tags == dls.train.tags

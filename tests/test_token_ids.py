@@ -24,7 +24,7 @@ from fasthugs.lm import (
     train_tokenizer,
 )
 from fasthugs.text.storage.report import report_on
-from fasthugs.text.vocabulary import extend, long_texts
+from fasthugs.text.vocabulary import extend, tokenizing
 from fasthugs.text.vocabulary.vocab import Vocab, digest
 from fasthugs.text.vocabulary.words import WordFinder
 
@@ -269,7 +269,7 @@ def long_samples():
 @pytest.fixture
 def small_parts(monkeypatch):
     for name, value in {"_LONG_TEXT": 3000, "_STEP": 1680, "_OVERLAP": 1100, "_MOST_NEW_BYTES": 5000}.items():
-        monkeypatch.setattr(long_texts, name, value)
+        monkeypatch.setattr(tokenizing, name, value)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -312,12 +312,12 @@ def test_training_on_a_line_without_spaces(kind, small_parts):
 
 def test_a_trainer_gets_the_same_words_and_none_that_is_long(small_parts):
     prose = " ".join(TEXTS[:8] * 20)
-    assert sorted(" ".join(long_texts.training_parts([prose])).split()) == sorted(prose.split())
+    assert sorted(" ".join(tokenizing.training_parts([prose])).split()) == sorted(prose.split())
     assert (
         train_tokenizer([prose], 400).get_vocab()
         == train_tokenizer(prose.replace(" ", "\0 ").split("\0"), 400, valid_pct=0).vocab
     )
-    assert list(map(len, long_texts.training_parts(["A" * 600]))) == [256, 256, 88]
+    assert list(map(len, tokenizing.training_parts(["A" * 600]))) == [256, 256, 88]
 
 
 def test_a_kept_tokenizer_knows_its_texts_by_the_released_hash():

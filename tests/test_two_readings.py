@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from test_misread_files import TEXTS, A, B, C, read, saved
 
-from fasthugs.cli.parser import parse
+from fasthugs.cli.main import parse
 from fasthugs.errors import FasthugsError, FasthugsWarning
 from fasthugs.text.reading.documents import ReadingLog
 from fasthugs.text.reading.options import ReadOptions

@@ -19,8 +19,7 @@ from test_families import with_lively_weights
 
 from fasthugs.data import workers
 from fasthugs.devices import ranks
-from fasthugs.devices.placement import Placement, check_card
-from fasthugs.devices.precision import allowing_tf32
+from fasthugs.devices.placement import Placement, allowing_tf32, check_card
 from fasthugs.hub import Hub
 from fasthugs.lm import Callback, FasthugsError, FasthugsWarning, launch, load_pretrained
 from fasthugs.model import encoders

@@ -11,7 +11,7 @@ from helpers import TEXTS, At, logged, same_weights, tiny_classifier, tiny_dls, 
 from test_run_control import Poison
 from transformers import AutoModelForMaskedLM
 
-from fasthugs.devices import xla_runtime
+from fasthugs.devices import xla
 from fasthugs.lm import Callback, FasthugsError, FasthugsWarning, mlm_learner
 
 VARIED = [text[: 10 + 2 * i] for i, text in enumerate(TEXTS[:60])]
@@ -31,10 +31,10 @@ def learner(tok, family="xlm-roberta", dropout=0.0, **options):
 def test_a_missing_or_mismatched_torch_xla_gets_a_sentence(tok, monkeypatch, installed, message):
     def version(name):
         if name not in installed:
-            raise xla_runtime.PackageNotFoundError(name)
+            raise xla.PackageNotFoundError(name)
         return installed[name]
 
-    monkeypatch.setattr(xla_runtime, "version", version)
+    monkeypatch.setattr(xla, "version", version)
     with pytest.raises(FasthugsError, match=f"{message}.*torch==2.9.1"):
         learner(tok).pretrain("run", device="xla")
 
@@ -60,9 +60,7 @@ def test_the_loss_follows_the_cpus(tok, family, settings):
     on_xla, on_cpu = learner(tok, family, **sizes), learner(tok, family, **sizes)
     on_xla.pretrain("xla", steps=12, lr=1e-2, device="xla", **settings)
     on_cpu.pretrain("cpu", steps=12, lr=1e-2, **settings)
-    assert (
-        xla_runtime.start_xla().devices == int(os.environ["CPU_NUM_DEVICES"]) and on_xla.hf_model.device.type == "xla"
-    )
+    assert xla.start_xla().devices == int(os.environ["CPU_NUM_DEVICES"]) and on_xla.hf_model.device.type == "xla"
     for ours, expected in zip(logged("xla"), logged("cpu"), strict=True):
         for key in expected.keys() & {"tokens", "loss", "grad_norm", "valid_loss", "valid_accuracy"}:
             assert ours[key] == pytest.approx(expected[key], rel=1e-3)
@@ -172,7 +170,7 @@ def test_a_non_finite_step_is_skipped_on_the_device(tok):
 
 @pytest.mark.xla
 def test_the_check_runs_on_the_device_and_the_recorder_keeps_little_there(tok, monkeypatch):
-    monkeypatch.setattr("fasthugs.devices.xla_steps.XlaSteps.is_accelerator", True)
+    monkeypatch.setattr("fasthugs.devices.xla.XlaSteps.is_accelerator", True)
     learn, on_device = learner(tok, valid_pct=0), []
     count = At(23, lambda learn: on_device.extend(loss for loss in learn.recorder.losses if not loss.is_cpu))
     learn.pretrain("run", steps=24, device="xla", cbs=count)

@@ -14,28 +14,24 @@ from pathlib import Path
 from typing import Any
 
 from .. import lm  # first, so that fastai is imported quietly
-from ..folders import check_writable
-from ..text.reading.files import find_files
-from ..text.reading.sources import matches_in
-from ..text.storage.cache import size_of
 
 # isort: split
 from . import training
-from .hub_data import check_dataset_flags, with_dataset
-from .settings import Settings, labels_to_write, only, show
+from .settings import Settings, check_dataset_flags, labels_to_write, only, show, with_dataset
 from ..data.corpus import stores_of
 from ..data.options import BatchOptions, DataOptions
 from ..errors import FasthugsError, FasthugsWarning
-from ..folders import check_not_input, check_ours
+from ..folders import check_not_input, check_ours, check_writable
 from ..hub import Hub
 from ..tasks.comparing.table import as_records
 from ..tasks.demo import demo as run_demo
 from ..tasks.runs import compared, side_by_side
 from ..tasks.seeds import RunStoppedError
 from ..text.reading.documents import texts_of
+from ..text.reading.files import find_files
 from ..text.reading.options import LabelOptions, ReadOptions, TagOptions
-from ..text.reading.sources import Paths
-from ..text.storage.cache import cache_folder
+from ..text.reading.sources import Paths, matches_in
+from ..text.storage.cache import cache_folder, size_of
 from ..text.storage.hub_datasets import list_datasets
 from ..text.storage.report import report_on
 from ..text.storage.store import is_store

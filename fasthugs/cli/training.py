@@ -17,8 +17,7 @@ import torch
 from fastai.data.core import DataLoaders
 
 from .. import lm
-from .hub_data import with_dataset
-from .settings import Settings, labels_to_write, only, show
+from .settings import Settings, labels_to_write, only, show, with_dataset
 from ..data.labelled import LabelledDL
 from ..data.options import DataOptions
 from ..data.tagged import TaggedDL
@@ -29,8 +28,8 @@ from ..folders import check_not_input, check_ours, claim
 from ..hub import Hub, checkpoint_at
 from ..learner.encoder import EncoderLearner
 from ..learner.lora import check_lora
+from ..model.loading import module_files
 from ..model.presets import preset_named
-from ..model.sentence import module_files
 from ..objectives.distilled import Distillation, masked_objective
 from ..objectives.masked import embedder_error
 from ..options import check_counts, check_whole
@@ -40,11 +39,9 @@ from ..runs.planning.dry_run import dry_run
 from ..runs.settings import RunSettings
 from ..runs.start import kept_instead
 from ..signals import EXIT_CODES
-from ..tasks.choosing import choose_preset
-from ..tasks.comparing.documents import Documents
-from ..tasks.comparing.figures import figures_of
+from ..tasks.choosing import choose_preset, lacks_tokenizer, run_tokenizer, with_preset_sizes
+from ..tasks.comparing.figures import Documents, figures_of
 from ..tasks.comparing.intervals import with_intervals
-from ..tasks.scratch import lacks_tokenizer, run_tokenizer, with_preset_sizes
 from ..tasks.seeds import scored_loader, with_test_set
 from ..text.reading.options import ReadOptions
 from ..text.reading.sources import Paths, matches_in

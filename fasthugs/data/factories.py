@@ -25,8 +25,7 @@ from .transforms import AddSpecialTokens, MLMTokenizer, MLMTokensLabels
 from ..errors import FasthugsError, suggestion
 from ..folders import PathLike
 from ..hub import Hub
-from ..options import from_keywords, names
-from ..signatures import takes
+from ..options import from_keywords, names, takes
 from ..text.reading.options import ReadOptions
 from ..text.reading.sources import Source, Texts, paths_in
 from ..text.split import Sources, Split

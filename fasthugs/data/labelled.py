@@ -19,14 +19,14 @@ from fastcore.foundation import L
 from scipy import sparse
 
 from .corpus import Corpus
-from .interpreting import ShownTexts, VocabAndNames, display_table
+from .display import ShownTexts, VocabAndNames, display_table
 from .loader import ShuffledSortedDL, Tensors
 from .options import BatchOptions, ClassifierOptions
 from .recipes import NO_SOURCE, LabelledLoaders, options_with, vocab_and_options
 from ..errors import FasthugsError, warn
 from ..folders import PathLike
 from ..hub import Hub
-from ..signatures import takes
+from ..options import takes
 from ..text.reading.documents import Document, Pair
 from ..text.reading.labels import Example, Labels, read_examples
 from ..text.reading.options import LabelOptions, ReadOptions

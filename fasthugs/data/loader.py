@@ -21,10 +21,9 @@ from fastai.torch_core import to_device
 from fasttransform import Pipeline
 from torch import Tensor
 
-from .corpus import Corpus
+from .corpus import Corpus, Stages, tokenize_items
 from .display import MaskedRows, shown
 from .masking import IGNORE
-from .on_the_fly import Stages, tokenize_items
 from .options import BatchOptions
 from .order import BatchOrder, Mixture, Pass
 from .transforms import KeyedIds, MLMTokensLabels

@@ -25,8 +25,7 @@ from .options import DataOptions
 from .transforms import AddSpecialTokens, MLMTokenizer
 from ..folders import PathLike
 from ..hub import Hub
-from ..options import from_keywords, names
-from ..signatures import takes
+from ..options import from_keywords, names, takes
 from ..text.reading.sources import Paths, matches_in, paths_in
 from ..text.split import Sources, Split, parts_of
 from ..text.vocabulary.vocab import TokenizerSource, Vocab

@@ -16,8 +16,7 @@ import torch
 from fastai.torch_core import default_device
 
 from fasthugs.data.corpus import Corpus
-from fasthugs.data.display import TaggedRows, shown
-from fasthugs.data.interpreting import VocabAndNames
+from fasthugs.data.display import TaggedRows, VocabAndNames, shown
 from fasthugs.data.loader import ShuffledSortedDL, Tensors
 from fasthugs.data.masking import IGNORE
 from fasthugs.data.options import BatchOptions, TaggerOptions
@@ -25,7 +24,7 @@ from fasthugs.data.recipes import NO_SOURCE, LabelledLoaders, options_with, voca
 from fasthugs.data.word_rows import WordStore, WordWindows
 from fasthugs.folders import PathLike
 from fasthugs.hub import Hub
-from fasthugs.signatures import takes
+from fasthugs.options import takes
 from fasthugs.text.reading.files import find_files
 from fasthugs.text.reading.options import ReadOptions, TagOptions
 from fasthugs.text.reading.sentences import is_tagged_data, read_sentences

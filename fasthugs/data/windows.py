@@ -13,8 +13,7 @@ import numpy as np
 
 from ..errors import FasthugsError
 from ..text.storage.store import MemoryStore, TokenStore
-from ..text.vocabulary.framing import SpecialTokens
-from ..text.vocabulary.ragged import Ragged
+from ..text.vocabulary.ragged import Ragged, SpecialTokens
 
 # %% ../../nbs/data/windows.ipynb #e1cc2824
 Store = TokenStore | MemoryStore

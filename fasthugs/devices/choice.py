@@ -12,8 +12,7 @@ from fastai.torch_core import default_device
 from .data_parallel import DataParallel
 from .placement import OneDevice, Placement
 from .ranks import current_ranks
-from .xla_runtime import check_installation
-from .xla_steps import XlaSteps
+from .xla import XlaSteps, check_installation
 from ..errors import FasthugsError
 
 # %% ../../nbs/devices/choice.ipynb #51acf265

@@ -22,10 +22,9 @@ from .placement import Placement
 from ..errors import FasthugsError
 from ..model.wrapper import WrappedModel
 from ..text.randomness import derive
-from ..train.batch import Batch
 from ..train.callbacks import overriding
-from ..train.muon import Muon
-from ..train.objective import Objective, Output
+from ..train.objective import Batch, Objective, Output
+from ..train.optimizer import Muon
 from ..train.order import Order
 
 # %% ../../nbs/devices/data_parallel.ipynb #251baefe

@@ -19,11 +19,9 @@ from fasthugs.errors import FasthugsError
 from fasthugs.hub import Hub, checkpoint_at, lengthen, members_of
 from fasthugs.learner.encoder import EncoderLearner
 from fasthugs.learner.lora import add_lora, check_lora
-from fasthugs.model.ensemble import Ensemble
 from fasthugs.model.heads import Head, ModelSource, load_with_head
-from fasthugs.model.wrapper import WrappedModel
-from fasthugs.options import option
-from fasthugs.signatures import takes
+from fasthugs.model.wrapper import Ensemble, WrappedModel
+from fasthugs.options import option, takes
 from fasthugs.text.randomness import derive
 from fasthugs.text.vocabulary.vocab import Vocab
 from fasthugs.train.objective import Objective

@@ -19,9 +19,9 @@ from fasthugs.data.masking import IGNORE
 from fasthugs.errors import FasthugsWarning, first_line
 from fasthugs.model.deferred import DeferredLogits
 from fasthugs.model.wrapper import WrappedModel
-from fasthugs.runs.generators import seeded
-from fasthugs.train.batch import Batch
+from fasthugs.runs.snapshot import seeded
 from fasthugs.train.callbacks import LoopCallback, overriding
+from fasthugs.train.objective import Batch
 from fasthugs.train.order import Order
 
 # %% ../../nbs/learner/checking.ipynb #8b74b415

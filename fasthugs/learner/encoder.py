@@ -29,14 +29,12 @@ from .checking import CheckFastPath
 from .loop import ResumableLearner
 from .lora import LORA_LR
 from ..model.deferred import DeferredLogits
-from ..model.ensemble import Ensemble
-from ..model.export import push_to_hub
+from ..model.description import PLOT_FILE
+from ..model.export import CARD, check_replaceable, push_to_hub
 from ..model.families import parameter_groups
-from ..model.replacing import CARD, check_replaceable
-from ..model.saving.card import PLOT_FILE
 from ..model.stock import StockModel
-from ..model.wrapper import WrappedModel
-from ..options import from_keywords
+from ..model.wrapper import Ensemble, WrappedModel
+from ..options import from_keywords, takes
 from ..rank import is_leader
 from ..runs.identity import weights_sample
 from ..runs.planning.dry_run import DryRunReport, dry_run
@@ -44,14 +42,12 @@ from ..runs.reports.results import data_for_card
 from ..runs.run import run
 from ..runs.seen import seen_by_learner, unseen
 from ..runs.settings import RunSettings
-from ..signatures import takes
 from ..text.reading.options import ReadOptions
 from ..text.split import RULE
 from ..train.callbacks import Callbacks
 from ..train.metrics import MLMLoss
-from ..train.muon import Muon
 from ..train.objective import Objective
-from ..train.optimizer import AdamW
+from ..train.optimizer import AdamW, Muon
 from ..train.options import default_lr
 from ..train.predictions import GatherByTarget, GatherLosses, GatherTargets
 from ..train.recipe import inherited_recipe
@@ -91,7 +87,6 @@ class ObjectiveLearner(ResumableLearner):
     split_rule = RULE
     yb: tuple[Tensor, ...]
     loss_grad: Tensor
-    gathering: type = GatherTargets
 
     def __init__(
         self,
@@ -102,16 +97,13 @@ class ObjectiveLearner(ResumableLearner):
         **kwargs: Any,
     ) -> None:
         self.model: WrappedModel = model
-        self.objective = model.objective = objective or self._default_objective()
+        self.objective = model.objective = objective or Objective()
         defaults = _training_defaults(model, self.objective, has_own_splitter="splitter" in kwargs)
         self.facts: dict[str, object] = {}  # about the last run, for the model card
         self.first_weights = weights_sample(model)
         self.chosen_for_you = {name: defaults[name] for name in ("lr", "opt_func") if name not in kwargs}
         model.pairs = model.pairs or getattr(dls.train, "has_pairs", False)
-        super().__init__(dls, model, cbs=[self.gathering, CheckFastPath, *L(cbs)], **(defaults | kwargs))
-
-    def _default_objective(self) -> Objective:
-        return Objective()
+        super().__init__(dls, model, cbs=[GatherTargets, CheckFastPath, *L(cbs)], **(defaults | kwargs))
 
     def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "last_run": None}  # exported learners get passed around

@@ -30,17 +30,14 @@ from tqdm import tqdm
 
 from ..data.loader import ShuffledSortedDL, Tensors
 from ..devices.choice import placement_for
-from ..devices.placement import Placement
-from ..devices.precision import MixedPrecision
+from ..devices.placement import MixedPrecision, Placement
 from ..devices.ranks import Ranks, current_ranks
 from ..errors import FasthugsError, printable, warn
-from .helpers import Measure, SuitStockCallbacks, ValidationBar, explaining_memory
-from .stock import logs_training
-from ..signatures import takes
+from .helpers import Measure, SuitStockCallbacks, ValidationBar, explaining_memory, logs_training
+from ..options import takes
 from ..train.callbacks import Callbacks, LoopCallback, RunCallback, TrackState
-from ..train.live import CurrentBatch, LiveState
 from ..train.metrics import SmoothLoss, TargetMean
-from ..train.state import STOP_REASONS, TrainingState
+from ..train.state import STOP_REASONS, CurrentBatch, LiveState, TrainingState
 
 # %% ../../nbs/learner/loop.ipynb #4e556a19
 class PlacedLearner(Learner):

@@ -13,8 +13,7 @@ from torch import nn
 
 from fasthugs.adapters import has_adapters
 from fasthugs.errors import FasthugsError
-from fasthugs.model.ensemble import Ensemble
-from fasthugs.model.wrapper import WrappedModel
+from fasthugs.model.wrapper import Ensemble, WrappedModel
 from fasthugs.options import check_whole
 from fasthugs.text.vocabulary.extend import EXTENSION_KEY
 from fasthugs.text.vocabulary.vocab import Vocab

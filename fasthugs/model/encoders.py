@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .attention.layouts import Layout, layout_for
+from .attention import Layout, layout_for
 from .kernels import dropout, linear, rate, rotated
 from .stock import StockModel
 from .targets import Targets

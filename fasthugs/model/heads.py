@@ -27,6 +27,7 @@ from fasthugs.model.loading import (
     ROUTINE_WEIGHTS,
     Origin,
     hash_of_weights,
+    module_files,
     origin_of_built,
     output_layer,
     start_hash,
@@ -34,7 +35,6 @@ from fasthugs.model.loading import (
     warn_of_unused,
 )
 from fasthugs.model.presets import preset_named
-from fasthugs.model.sentence import module_files
 from fasthugs.model.stock import StockModel
 from fasthugs.model.wrapper import WrappedModel
 from fasthugs.text.vocabulary.extend import EXTENSION_KEY

@@ -21,7 +21,7 @@ from fastai.learner import Metric
 from fastcore.foundation import L
 from torch import Tensor
 
-from ..data.interpreting import display_table
+from ..data.display import display_table
 from ..data.labelled import LabelledDL, LabelledStore, text_columns
 from ..data.recipes import options_with
 from ..errors import FasthugsError, warn
@@ -34,10 +34,15 @@ from ..model.export import save_pretrained
 from ..model.heads import ModelSource
 from ..model.loading import output_layer
 from ..model.wrapper import WrappedModel
-from .classifier_model import ClassifierModel, LabelHead
-from .label_metrics import MacroF1, MeanAbsoluteError, binary_cross_entropy, squared_error
-from ..options import check_counts
-from ..signatures import takes
+from fasthugs.objectives.classifier_model import (
+    ClassifierModel,
+    LabelHead,
+    MacroF1,
+    MeanAbsoluteError,
+    binary_cross_entropy,
+    squared_error,
+)
+from ..options import check_counts, takes
 from ..text.reading.documents import ReadingLog
 from ..text.reading.files import file_format
 from ..text.reading.labels import Labels
@@ -45,10 +50,9 @@ from ..text.reading.options import ReadOptions
 from ..text.reading.sources import Texts, read_source
 from ..text.storage.store import in_batches
 from ..text.vocabulary.vocab import digest
-from ..train.batch import Batch
 from ..train.callbacks import Callbacks, LoopCallback
 from ..train.metrics import MLMLoss, TargetAccuracy
-from ..train.objective import Objective
+from ..train.objective import Batch, Objective
 
 # %% ../../nbs/objectives/classification.ipynb #62d0e8c1
 class Classification(Objective):
@@ -136,9 +140,6 @@ class ClassifierLearner(EncoderLearner):
     objective: Classification
     model: ClassifierModel
 
-    def _default_objective(self) -> Objective:
-        return Classification(self.model.labels)
-
     def _outputs(self, dl: LabelledDL, cbs: Callbacks, act: Activation | None) -> tuple[Tensor, Tensor]:
         gathered = _GatherLogits(dl.n, len(self.objective.labels.names))
         self.validate(dl=dl, cbs=[gathered, *L(cbs)])
@@ -165,8 +166,12 @@ class ClassifierLearner(EncoderLearner):
             outputs = self.get_preds(dl=dl, cbs=ValidationBar())[0] if dl.n else torch.empty(0, len(labels.names))
         return _prediction_table(labels, outputs.numpy(), top_k).assign(cut=dl.is_cut)
 
+    @takes(ReadOptions)
     def predict_in_parts(self, texts: object, top_k: int | None = None, **kwargs: Any) -> Iterator[pd.DataFrame]:
-        "The table of `predict` a part at a time, so that `texts` may be larger than memory."
+        """The table of `predict` a part at a time, so that `texts` may be larger than memory.
+
+        >>> for table in learn.predict_in_parts(Path("large.csv")): print(table["label"].value_counts())
+        """
         reading, labels = ReadingLog(options_with(self.dls, kwargs), keeps_empty=True), self.objective.labels
         batches = in_batches(read_source(texts_as_source(texts), reading))
         for documents in chain([next(batches, [])], batches):

@@ -12,9 +12,9 @@ import matplotlib
 import numpy as np
 import pandas as pd
 
-from fasthugs.data.interpreting import display_table
+from fasthugs.data.display import display_table
 from fasthugs.errors import FasthugsError, printable
-from fasthugs.signatures import takes
+from fasthugs.options import takes
 from fasthugs.train.callbacks import overriding
 
 # %% ../../nbs/objectives/interpretation.ipynb #c389f430

@@ -35,17 +35,15 @@ from fasthugs.model.heads import ModelSource
 from fasthugs.model.wrapper import WrappedModel
 from fasthugs.objectives.classification import texts_as_source
 from fasthugs.objectives.tagger_model import EntityScore, TagHead, word_logits
-from fasthugs.options import check_counts, from_keywords
-from fasthugs.signatures import takes
+from fasthugs.options import check_counts, from_keywords, takes
 from fasthugs.text.reading.documents import ReadingLog, is_unicode
 from fasthugs.text.reading.options import ReadOptions
 from fasthugs.text.reading.sources import read_source
 from fasthugs.text.reading.tags import OUTSIDE, Entity, Tags, entity_scores
 from fasthugs.text.vocabulary.vocab import digest
-from fasthugs.train.batch import Batch
 from fasthugs.train.callbacks import Callbacks, LoopCallback
 from fasthugs.train.metrics import TargetAccuracy
-from fasthugs.train.objective import Objective
+from fasthugs.train.objective import Batch, Objective
 
 # %% ../../nbs/objectives/tagging.ipynb #9ba6f2c5
 class Tagging(Objective):
@@ -184,8 +182,12 @@ class TaggerLearner(EncoderLearner):
                 if tag != OUTSIDE or not tags.mark_entities:
                     yield _Word(passage, passage.first + at, span, tag, probability)
 
+    @takes(ReadOptions, but=["pair_col"])
     def predict_in_parts(self, texts: object, **kwargs: object) -> Iterator[pd.DataFrame]:
-        "The table of `predict` a part at a time, so that `texts` may be larger than memory."
+        """The table of `predict` a part at a time, so that `texts` may be larger than memory.
+
+        >>> for table in learn.predict_in_parts(Path("large.txt")): print(table["label"].value_counts())
+        """
         batches = _passages(texts, from_keywords(ReadOptions, kwargs))
         rows = _entity_rows(chain.from_iterable(map(self._tagged_words, batches)), self.objective.tags)
         parts = iter(lambda: list(islice(rows, 10_000)), [])

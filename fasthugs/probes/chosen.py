@@ -12,8 +12,7 @@ import numpy as np
 
 from fasthugs.data.loader import check_length
 from fasthugs.errors import FasthugsError
-from fasthugs.model.ensemble import Ensemble
-from fasthugs.model.wrapper import WrappedModel
+from fasthugs.model.wrapper import Ensemble, WrappedModel
 from fasthugs.probes.base import Probe
 from fasthugs.probes.cloze import Cloze
 from fasthugs.probes.options import ProbeOptions

@@ -6,24 +6,115 @@
 __all__ = []
 
 # %% ../../nbs/probes/retrieval.ipynb #2fb15998
+import io
+import json
 import pickle
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from tempfile import TemporaryFile
 from typing import Generic, TypeVar
 
 import numpy as np
+import safetensors.torch
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from fasthugs.errors import FasthugsError
+from fasthugs.data.loader import default_length
+from fasthugs.errors import FasthugsError, first_line
+from fasthugs.model.loading import ENCODER_SETTINGS
+from fasthugs.model.targets import to_device
 from fasthugs.model.wrapper import WrappedModel
 from fasthugs.probes.base import Probe, column
-from fasthugs.probes.embedding import Embedder
+from fasthugs.probes.likelihood import by_length
 from fasthugs.probes.options import ProbeOptions
 from fasthugs.progress import progress_bar
 from fasthugs.text.reading.options import Column, ReadOptions
 from fasthugs.text.split import document_hash
+from fasthugs.text.vocabulary.ragged import Ragged
+
+# %% ../../nbs/probes/retrieval.ipynb #af16325b
+def _mean(states: Tensor, weights: Tensor) -> Tensor:
+    return (states * weights).sum(1) / weights.sum(1)
+
+
+_POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "cls": lambda states, real: states[:, 0],
+    "max": lambda states, real: states.masked_fill(real == 0, -torch.inf).amax(1),
+    "mean": _mean,
+    "mean_sqrt_len_tokens": lambda states, real: _mean(states, real) * real.sum(1).sqrt(),
+    "weightedmean": lambda states, real: _mean(states, real.cumsum(1) * real),
+    "lasttoken": lambda states, real: _mean(states, real * (real.cumsum(1) == real.sum(1, keepdim=True))),
+}
+_OLDER_KEYS = "cls_token max_tokens mean_tokens mean_sqrt_len_tokens weightedmean_tokens lasttoken".split()
+
+
+def _modes(config: dict) -> list[str]:
+    "The names of the poolings that the `config` of a pooling module asks for."
+    older = [mode for mode, key in zip(_POOLINGS, _OLDER_KEYS) if config.get(f"pooling_mode_{key}")]
+    modes = config.get("pooling_mode") or older or "mean"
+    return [modes] if isinstance(modes, str) else modes
+
+# %% ../../nbs/probes/retrieval.ipynb #dc0ba846
+def _dense(files: Mapping[str, bytes], path: str) -> Callable[[Tensor], Tensor]:
+    "The linear layer and the activation that are stored under `path` in `files`."
+    config = json.loads(files[f"{path}/config.json"])
+    if config.get("use_residual"):
+        raise ValueError("its dense layer has a residual")
+    if content := files.get(f"{path}/model.safetensors"):
+        weights = safetensors.torch.load(content)
+    else:
+        weights = torch.load(io.BytesIO(files[f"{path}/pytorch_model.bin"]), "cpu", weights_only=True)
+    linear = nn.Linear(config["in_features"], config["out_features"], "linear.bias" in weights, device="meta")
+    linear.load_state_dict({key.removeprefix("linear."): weights[key].float() for key in weights}, assign=True)
+    return nn.Sequential(linear, getattr(nn, config.get("activation_function", "Tanh").rpartition(".")[2])())
+
+# %% ../../nbs/probes/retrieval.ipynb #ca481772
+class Embedder:
+    "Turns texts into vectors of length 1, and counts in `cut` the texts that were too long."
+
+    def __init__(self, model: WrappedModel, max_seq_len: int | None = None) -> None:
+        self.model, self.cut, files = model, 0, model.origin.spare_files or {}
+        self.poolings = [_POOLINGS["mean"]]
+        self.layers: list[Callable[[Tensor], Tensor]] = []
+        try:
+            settings = json.loads(files.get(ENCODER_SETTINGS, "{}"))
+            for module in json.loads(files.get("modules.json", "[]")):
+                self._add(module["type"].rpartition(".")[2], files, module["path"])
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            raise FasthugsError(
+                f"The sentence-transformers modules of {model.origin.name} cannot be followed ({first_line(error)}); "
+                "measure it with that library's InformationRetrievalEvaluator."
+            ) from error
+        own = settings.get("max_seq_length") or default_length()
+        self.length, self.lowercase = max_seq_len or min(own, model.max_length or own), settings.get("do_lower_case")
+
+    def _add(self, kind: str, files: Mapping[str, bytes], path: str) -> None:
+        if kind == "Pooling":
+            self.poolings = [_POOLINGS[mode] for mode in _modes(json.loads(files[f"{path}/config.json"]))]
+        elif kind in ("Dense", "Normalize"):
+            self.layers.append(_dense(files, path) if kind == "Dense" else F.normalize)
+        elif kind not in ("Transformer", "Dropout"):
+            raise ValueError(f"it has a {kind} module")
+
+    @torch.no_grad()
+    def __call__(self, texts: Sequence[str]) -> Tensor:
+        model, vocab = self.model, self.model.vocab
+        encoded = vocab.encode([text.lower() if self.lowercase else text for text in texts])
+        room, found, order = self.length - vocab.frame.size(), [], []
+        self.cut += int((encoded.lengths > room).sum())
+        rows = list(vocab.frame.apply(Ragged.of([row[:room] for row in encoded])))
+        with model.evaluating():
+            for batch, _ in by_length(np.array([max(len(row), 1) for row in rows])):
+                x = torch.from_numpy(Ragged.of([rows[number] for number in batch]).padded(vocab.pad_id))
+                x = to_device(x, model.hf_model.device)
+                states, real = model.states(x).float(), (x != vocab.pad_id)[..., None].float()
+                found.append(torch.cat([pool(states, real) for pool in self.poolings], 1).cpu())
+                order.append(batch)
+        vectors = torch.cat(found)[np.concatenate(order).argsort()]
+        for layer in self.layers:
+            vectors = layer(vectors)
+        return F.normalize(vectors)
 
 # %% ../../nbs/probes/retrieval.ipynb #962c5d90
 T = TypeVar("T")

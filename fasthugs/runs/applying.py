@@ -15,8 +15,7 @@ from fastai.learner import replacing_yield
 from fasthugs.errors import FasthugsError
 from fasthugs.model.stock import StockModel
 from fasthugs.runs.settings import RunSettings
-from fasthugs.train.muon import Muon
-from fasthugs.train.optimizer import AdamW
+from fasthugs.train.optimizer import AdamW, Muon
 
 if TYPE_CHECKING:
     from fasthugs.learner.encoder import EncoderLearner

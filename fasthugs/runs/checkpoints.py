@@ -22,12 +22,10 @@ from torch import Tensor
 from .. import migrate
 from ..data.recipes import under_first_rule
 from ..errors import FasthugsError, warn
-from ..folders import PathLike, claim, recovered, writing_to
+from ..folders import PathLike, claim, locked, recovered, writing_to
 from ..hub import checkpoint_steps
-from ..locks import locked
-from ..model.saving.description import checkpoint_files
+from ..model.description import checkpoint_files
 from ..options import check_counts
-from .generators import generator_states, set_generator_states
 from .identity import check_same_run, identity_of
 from .reports.results import named_columns
 from fasthugs.runs.snapshot import (
@@ -35,6 +33,8 @@ from fasthugs.runs.snapshot import (
     DamagedCheckpointError,
     Weights,
     distinct_weights,
+    generator_states,
+    set_generator_states,
     set_weights,
     write_checkpoint,
 )

@@ -15,8 +15,8 @@ from ..adapters import has_adapters
 from ..errors import FasthugsError
 from ..folders import marker, replace_file, write_json
 from ..hub import last_export
-from ..model.replacing import check_replaceable
-from ..model.saving.card import library_versions
+from ..model.description import library_versions
+from ..model.export import check_replaceable
 from .checkpoints import CheckpointFolder
 from .config import EARLIER_TRAINING, config_text, is_plain
 from .reports.log_files import read_metrics

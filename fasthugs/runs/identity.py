@@ -21,7 +21,7 @@ from fastai.data.core import DataLoaders
 from .. import migrate
 from ..data.loader import ShuffledSortedDL, own_loader
 from ..errors import FasthugsError
-from ..model.saving.description import fixed_sample
+from ..model.description import fixed_sample
 from ..model.wrapper import WrappedModel
 from ..text.vocabulary.vocab import digest
 from ..train.callbacks import RunCallback

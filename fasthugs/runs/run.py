@@ -23,7 +23,7 @@ from ..adapters import has_adapters, unwrapped
 from ..data.loader import own_loader
 from ..devices.choice import choose_device
 from ..devices.hogwild import Hogwild
-from ..devices.precision import MixedPrecision
+from ..devices.placement import MixedPrecision
 from ..errors import FasthugsError
 from ..folders import PathLike, check_not_input, check_ours
 from ..probes.base import Probe
@@ -32,17 +32,14 @@ from .applying import apply_settings
 from .checkpoints import CheckpointFolder, Checkpointing
 from .config import resolved_config
 from .folder import RunFolder, check_model_is_safe
-from .generators import seeded
-from .length import RunLength
-from .reports.epochs import ValidationsAsEpochs
+from .reports.epochs import NotebookReport, ValidationsAsEpochs
 from .reports.logs import RunLog
-from .reports.notebook import NotebookReport
-from .resolving import resolved_settings
+from .resolving import in_first_batches, resolved_settings
 from .seen import hold_apart
 from .settings import RunSettings
-from .splitting import in_first_batches
+from .snapshot import seeded
 from .start import back_to_start
-from .stopping import StopOnSignal, ValidateEvery
+from .stopping import RunLength, StopOnSignal, ValidateEvery
 from .watching import watched_loaders, watched_probes, watched_sources, with_absolute_paths
 from ..text.randomness import derive
 from ..train.callbacks import Callbacks, RunCallback

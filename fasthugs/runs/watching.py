@@ -21,8 +21,7 @@ from fasthugs.probes.base import Probe
 from fasthugs.probes.chosen import PROBES, check_suits, read_probes
 from fasthugs.runs.settings import RunSettings
 from fasthugs.text.reading.columns import Remembered
-from fasthugs.text.reading.decoding import COMPRESSED_SUFFIXES
-from fasthugs.text.reading.files import expand
+from fasthugs.text.reading.files import COMPRESSED_SUFFIXES, expand
 from fasthugs.text.reading.options import ReadOptions
 
 if TYPE_CHECKING:

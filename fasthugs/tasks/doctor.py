@@ -21,15 +21,15 @@ from transformers import AutoConfig, AutoModelForMaskedLM
 
 from fasthugs.data.factories import MLMDataLoaders
 from fasthugs.devices.choice import choose_device, choose_precision
-from fasthugs.devices.precision import MixedPrecision
+from fasthugs.devices.placement import MixedPrecision
 from fasthugs.errors import first_line, printable
 from fasthugs.hub import without_weight_bars
 from fasthugs.learner.checking import disagreement, two_rows
+from fasthugs.model.description import library_versions
 from fasthugs.model.kernels import has_fast_bf16, mkl_is_slow
-from fasthugs.model.saving.card import library_versions
 from fasthugs.objectives.masked import MLMLearner, mlm_learner
 from fasthugs.options import check_choice
-from fasthugs.runs.generators import seeded
+from fasthugs.runs.snapshot import seeded
 from fasthugs.text.sample import python_reference
 from fasthugs.text.vocabulary.new_tokenizer import train_tokenizer
 from fasthugs.text.vocabulary.vocab import Vocab

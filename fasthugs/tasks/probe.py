@@ -20,14 +20,12 @@ from fasthugs.devices.choice import choose_device
 from fasthugs.errors import FasthugsError
 from fasthugs.folders import PathLike
 from fasthugs.hub import Hub, checkpoint_at, members_of, without_load_report
-from fasthugs.model.loading import LOADING, Origin, warn_of_missing
-from fasthugs.model.sentence import module_files
+from fasthugs.model.loading import LOADING, Origin, module_files, warn_of_missing
 from fasthugs.model.wrapper import WrappedModel
-from fasthugs.options import check_counts, from_keywords, names
+from fasthugs.options import check_counts, from_keywords, names, takes
 from fasthugs.probes.base import Probe
 from fasthugs.probes.chosen import check_suits, read_probes
 from fasthugs.probes.options import PROBE_SHARES, ProbeOptions
-from fasthugs.signatures import takes
 from fasthugs.tasks.comparing.intervals import Figure, with_intervals
 from fasthugs.tasks.saved import load_pretrained
 from fasthugs.text.reading.options import Column, ReadOptions

@@ -107,8 +107,6 @@ def compared(runs: PathLike | Sequence[PathLike], plot: PathLike | None) -> tupl
     logs = {str(folder): read_metrics(folder / "metrics.jsonl") for folder in folders}
     _warn_if_unlike(folders)
     if path:
-        with writing_to(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
         replace_file(path, picture(_curves(logs), path.suffix[1:].lower()))
     elif in_notebook():
         from IPython.display import Image, display

@@ -24,19 +24,17 @@ from ..errors import FasthugsError
 from ..folders import PathLike, check_not_input, check_ours, claim
 from ..hub import Hub, members_of
 from ..learner.encoder import EncoderLearner
-from ..model.ensemble import Ensemble
-from ..model.replacing import check_replaceable
+from ..model.export import check_replaceable
+from ..model.wrapper import Ensemble
 from ..objectives.classification import classifier_learner
 from ..objectives.tagging import tagger_learner
-from ..options import check_counts, from_keywords, names
+from ..options import check_counts, from_keywords, names, takes
 from ..rank import is_leader
 from ..runs.checkpoints import CheckpointFolder
 from ..runs.folder import replacing_error
 from ..runs.seen import seen_by, seen_by_learner, together, unseen
 from ..runs.settings import RunSettings
-from ..signatures import takes
-from .comparing.documents import Documents
-from .comparing.figures import figures_of
+from .comparing.figures import Documents, figures_of
 from .comparing.intervals import Figures, with_intervals
 from ..text.split import DEFAULT_SHARE
 from ..text.writing import write_table

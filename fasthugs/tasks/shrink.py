@@ -25,12 +25,10 @@ from ..data.transforms import MLMTokenizer
 from ..errors import FasthugsError
 from ..folders import PathLike, check_not_input, check_ours
 from ..hub import Hub, members_of
-from ..model.replacing import check_replaceable
+from ..model.export import check_replaceable
 from ..model.stock import StockModel
-from ..options import check_counts, from_keywords, names
-from ..signatures import takes
-from ..starts.layers import depth_of, layers_to_keep, with_layers
-from ..starts.rows import with_rows
+from ..options import check_counts, from_keywords, names, takes
+from ..starts.resizing import depth_of, layers_to_keep, with_layers, with_rows
 from .saved import load_pretrained, remembered_columns
 from ..text.reading.columns import Remembered
 from ..text.reading.options import ReadOptions, TagOptions

@@ -21,19 +21,15 @@ from ..data.recipes import pop_hub
 from ..errors import FasthugsError, warn
 from ..folders import PathLike, check_not_input, check_ours
 from ..hub import Hub, checkpoint_at, members_of
-from ..model.export import save_pretrained
+from ..model.export import check_replaceable, save_pretrained
 from ..model.heads import load_with_head
 from ..model.presets import preset_named
-from ..model.replacing import check_replaceable
 from ..model.stock import StockModel
-from ..objectives.masked import MaskedModelling
-from ..objectives.masked_model import MaskedHead, MLMModel
-from ..options import check_choice, check_counts, check_whole, from_keywords
-from ..signatures import takes
-from ..starts.calibrating import logits_and_answers
-from ..starts.grafting import grafted, masked_batches, sampled_rows
+from ..objectives.masked_model import MaskedHead, MaskedModelling, MLMModel
+from ..options import check_choice, check_counts, check_whole, from_keywords, takes
+from ..starts.grafting import grafted, logits_and_answers, masked_batches, sampled_rows
 from ..starts.matching import kind_of
-from ..starts.rows import config_with_ids
+from ..starts.resizing import config_with_ids
 from ..text.reading.labels import Labels
 from ..text.reading.options import ReadOptions
 from ..text.reading.sources import Source, matches_in

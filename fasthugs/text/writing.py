@@ -17,7 +17,7 @@ from pathlib import Path
 import pandas as pd
 
 from ..errors import FasthugsError
-from ..folders import PathLike, replacing_file, writing_to
+from ..folders import PathLike, replacing_file
 
 # %% ../../nbs/text/writing.ipynb #b7775cd0
 def _as_cell(value: object) -> object:
@@ -44,8 +44,6 @@ def write_table(table: pd.DataFrame | Iterable[pd.DataFrame], path: PathLike) ->
     "Write a DataFrame, or its parts as they come, as CSV or JSON lines by the extension of `path`. Returns the rows."
     path, count = check_table_path(path), 0
     is_csv = path.suffix.lower() == ".csv"
-    with writing_to(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
     encoding = "utf-8-sig" if is_csv else "utf-8"  # Excel knows UTF-8 by the byte-order mark
     with replacing_file(path) as partial, partial.open("w", encoding=encoding, newline="") as file:
         for number, frame in enumerate([table] if isinstance(table, pd.DataFrame) else table):

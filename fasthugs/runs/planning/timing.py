@@ -23,8 +23,7 @@ from fastcore.foundation import L
 from fasthugs.data.loader import ShuffledSortedDL
 from fasthugs.devices.hogwild import Hogwild
 from fasthugs.folders import writing_to
-from fasthugs.runs.planning.memory import watching_memory
-from fasthugs.runs.planning.trial import row_lengths, stepping, with_batches
+from fasthugs.runs.planning.trial import row_lengths, stepping, watching_memory, with_batches
 from fasthugs.runs.settings import RunSettings
 from fasthugs.train.callbacks import LoopCallback
 from fasthugs.train.order import Order

@@ -143,7 +143,7 @@ class RunLog(RunCallback):
         report_to: str | Sequence[str] | None = None,
     ) -> None:
         self.report_to = tracker_names(report_to, tensorboard)
-        self.folder, self.train_metrics, self.tensorboard = Path(folder).expanduser(), train_metrics, tensorboard
+        self.folder, self.train_metrics = Path(folder).expanduser(), train_metrics
 
     def before_fit(self) -> None:
         self.learn.live.on_validation.append(self.add_validation)
@@ -160,7 +160,7 @@ class RunLog(RunCallback):
         learn, step = self.learn, self.learn.state.step
         self.folder.mkdir(parents=True, exist_ok=True)
         self.file = MetricsFile(self.folder / "metrics.jsonl", step or -1)
-        self.tracking = Tracking(tracker_names(self.report_to, self.tensorboard), self.folder, step)
+        self.tracking = Tracking(self.report_to, self.folder, step)
         learn.live.cleanup.callback(self.tracking.close)  # after the last checkpoint and the export
         self.bar: tqdm | None = None
         if not hasattr(learn, "progress"):  # under a plain fit, fastai shows its own

@@ -20,9 +20,9 @@ import yaml
 
 from fasthugs.errors import first_line, warn
 from fasthugs.folders import write_json
-from fasthugs.runs.generators import generator_states, set_generator_states
 from fasthugs.runs.reports.log_files import Record, read_metrics
 from fasthugs.runs.reports.trackers import TRACKERS, Start, Tracker
+from fasthugs.runs.snapshot import generator_states, set_generator_states
 from fasthugs.text.vocabulary.vocab import digest
 
 # %% ../../../nbs/runs/reports/tracking.ipynb #da36add5

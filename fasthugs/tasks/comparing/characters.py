@@ -17,7 +17,7 @@ from fasthugs.data.word_rows import located, word_spans
 from fasthugs.errors import FasthugsError, warn
 from fasthugs.model.wrapper import WrappedModel
 from fasthugs.probes.likelihood import Gaps, score_gaps, spread
-from fasthugs.tasks.comparing.documents import Documents, as_hashes
+from fasthugs.tasks.comparing.figures import Documents, as_hashes
 from fasthugs.tasks.comparing.intervals import Figure
 from fasthugs.text.randomness import derive, uniform
 from fasthugs.text.reading.documents import Document, texts_of

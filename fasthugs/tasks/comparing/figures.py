@@ -6,22 +6,96 @@
 __all__ = []
 
 # %% ../../../nbs/tasks/comparing/figures.ipynb #4bc02570
+import warnings
+from collections.abc import Iterable, Iterator
 from functools import singledispatch
 
 import numpy as np
+import pandas as pd
 
 from fasthugs.data.labelled import LabelledDL
 from fasthugs.data.loader import ShuffledSortedDL
-from fasthugs.data.tagged import TaggedDL
-from fasthugs.errors import FasthugsError
+from fasthugs.data.tagged import TaggedDL, find_tagged
+from fasthugs.errors import FasthugsError, FasthugsWarning
 from fasthugs.learner.helpers import ValidationBar
 from fasthugs.objectives.classification import ClassifierLearner
 from fasthugs.objectives.masked import MLMLearner
 from fasthugs.objectives.tagging import TaggerLearner
+from fasthugs.probes.base import NO_GROUP, column, group_name
 from fasthugs.probes.likelihood import BATCH_TOKENS, score_rows
-from fasthugs.tasks.comparing.documents import Documents
 from fasthugs.tasks.comparing.intervals import Figure
+from fasthugs.text.reading.documents import ReadingLog
+from fasthugs.text.reading.options import Column, ReadOptions, TagOptions
+from fasthugs.text.reading.sentences import cells_by_place, read_sentences
+from fasthugs.text.reading.sources import Paths, matches_in, read_source
+from fasthugs.text.split import document_hash, held_out_part
+from fasthugs.text.storage.store import TokenStore, is_store
 from fasthugs.train.predictions import SumsByRow
+
+# %% ../../../nbs/tasks/comparing/figures.ipynb #c64c8435
+def as_hashes(hashes: Iterable[bytes]) -> np.ndarray:
+    "The results of `document_hash` as an array of integers, which is how a store keeps them."
+    return np.frombuffer(b"".join(hashes), "<u8")
+
+
+class Documents:
+    "Numbers documents as it meets them. `known` gives the hash and the group of those that come first."
+
+    def __init__(self, known: Iterable[tuple[bytes, str]] = ()) -> None:
+        pairs = list(known)
+        self.keys, self.names = pd.Index([], dtype=np.uint64), [group for _, group in pairs]
+        self.numbers(as_hashes(hashed for hashed, _ in pairs))
+
+    def numbers(self, hashes: np.ndarray) -> np.ndarray:
+        "The number of each document, given the hashes of all that one model was measured on, in order."
+        keys = hashes + pd.Series(hashes).groupby(hashes).cumcount().to_numpy(np.uint64)
+        self.keys = self.keys.append(pd.Index(keys[self.keys.get_indexer(keys) < 0]))
+        return self.keys.get_indexer(keys)
+
+    def of(self, dl: ShuffledSortedDL) -> np.ndarray:
+        "The number of each document of a loader."
+        return self.numbers(np.concatenate([store.hashes[chosen] for store, chosen in dl.plan.parts]))
+
+    @property
+    def groups(self) -> list[str] | None:
+        "The group of each numbered document, or None if there are no groups."
+        return self.names + [NO_GROUP] * (len(self.keys) - len(self.names)) if self.names else None
+
+# %% ../../../nbs/tasks/comparing/figures.ipynb #5fb60a49
+@singledispatch
+def _cells(dl: ShuffledSortedDL, source: object, options: ReadOptions, by: Column | None) -> Iterator[tuple]:
+    "The hash of each document of `source`, and its cell in the column `by`."
+    if by is None and isinstance(source, Paths) and is_store(source.items[0]):
+        yield from ((hashed.tobytes(), None) for hashed in TokenStore(source.items[0], verify=False).hashes)
+        return
+    reading = ReadingLog(options, label_cols=[*getattr(options, "label_cols", ()), *([] if by is None else [by])])
+    for document in read_source(source, reading):
+        yield document_hash(document), None if by is None else reading.label_cells[-1]
+
+
+@_cells.register
+def _(dl: TaggedDL, source: object, options: ReadOptions, by: Column | None) -> Iterator[tuple]:
+    assert isinstance(options, TagOptions)
+    source = held_out_part(source, "test", find_tagged)
+    cells = {} if by is None else cells_by_place(source, options, by)
+    for sentence in read_sentences(source, options, options):
+        yield document_hash(" ".join(sentence.words)), cells.get(sentence.place(0))
+
+# %% ../../../nbs/tasks/comparing/figures.ipynb #ef15c654
+_MOST_SOURCES = 50
+
+
+def documents_of(dl: ShuffledSortedDL, source: object, options: ReadOptions, by: Column | None) -> Documents:
+    "The documents of `source`, which `dl` read with `options`, grouped by the column `by` or else by file."
+    sources = list({match.resolve(): match for match in matches_in(source)}.values())
+    with warnings.catch_warnings(action="ignore", category=FasthugsWarning):  # the first reading has given them
+        if by is not None:
+            cells = _cells(dl, source, options, column(by, "by"))
+            return Documents((hashed, group_name(cell)) for hashed, cell in cells)
+        if 1 < len(sources) <= _MOST_SOURCES:
+            found = ((path, _cells(dl, Paths([path]), options, None)) for path in sources)
+            return Documents((hashed, str(path)) for path, cells in found for hashed, _ in cells)
+    return Documents()
 
 # %% ../../../nbs/tasks/comparing/figures.ipynb #f6947b3a
 def _owners(dl: ShuffledSortedDL, documents: Documents) -> np.ndarray:

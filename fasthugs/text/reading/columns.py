@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ...errors import FasthugsError, suggestion
+from ...errors import FasthugsError, listed, suggestion
 from .documents import Broken, Labelled, Numbered, Pair, ReadingLog, as_document
 from .nested import LISTS, Steps, follow, strings_in
 from .options import Column
@@ -94,11 +94,6 @@ class Field(NamedTuple):
 
 class ColumnError(FasthugsError):
     "A column is missing, or it is not clear which one holds the text."
-
-
-def listed(names: Sequence[object]) -> str:
-    "`names` in quotes, short enough for a message."
-    return ", ".join(repr(str(name)[:60]) for name in names[:40]) + ", ..." * (len(names) > 40)
 
 
 def _nested_strings(names: Sequence[object], columns: Columns) -> dict[str, list[str]]:

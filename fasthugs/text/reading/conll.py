@@ -12,10 +12,10 @@ from collections.abc import Callable, Sequence
 from operator import ne
 from pathlib import Path
 
-from fasthugs.errors import FasthugsError, suggestion
-from fasthugs.text.reading.columns import OneOf, as_position, keyword_of, listed, matches
-from fasthugs.text.reading.decoding import read_lines
+from fasthugs.errors import FasthugsError, listed, suggestion
+from fasthugs.text.reading.columns import OneOf, as_position, keyword_of, matches
 from fasthugs.text.reading.documents import Broken, Numbered, ReadingLog
+from fasthugs.text.reading.files import read_lines
 from fasthugs.text.reading.options import Column
 from fasthugs.text.reading.tables import Table
 from fasthugs.text.reading.tags import OUTSIDE, parsed

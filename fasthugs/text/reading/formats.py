@@ -13,13 +13,11 @@ from pathlib import Path
 
 from fasthugs.errors import FasthugsError
 from fasthugs.text.reading.columns import is_remembered
-from fasthugs.text.reading.decoding import head_of, open_bytes, read_lines
-from fasthugs.text.reading.delimited import csv_tables, dialect_of
 from fasthugs.text.reading.documents import MAX_DOCUMENT_CHARS, Numbered, ReadingLog, Records, too_long
-from fasthugs.text.reading.files import FORMATS, file_format
+from fasthugs.text.reading.files import FORMATS, file_format, head_of, open_bytes, read_lines
 from fasthugs.text.reading.json_layouts import json_records, jsonl_records
 from fasthugs.text.reading.records import feather_records, parquet_records
-from fasthugs.text.reading.tables import Table, xlsx_tables
+from fasthugs.text.reading.tables import Table, csv_tables, dialect_of, xlsx_tables
 
 # %% ../../../nbs/text/reading/formats.ipynb #db8a4fb1
 def _joined(lines: Numbered, path: Path) -> tuple[int, str]:

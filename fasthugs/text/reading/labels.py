@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...errors import FasthugsError, suggestion
+from ...errors import FasthugsError, listed, suggestion
 from .columns import per_word_tags
 from .documents import Broken, Document, ReadingLog, as_text, is_unicode
 from .nested import printed_list
@@ -222,10 +222,9 @@ class Labels:
                     )
                 row[0] = number
             elif unseen := [name for name in names if name not in index]:
-                known = ", ".join(map(repr, self.names[:12])) + ", ..." * (len(index) > 12)
                 raise FasthugsError(
                     f"{example.place}: the label {unseen[0]!r} was not seen in training{suggestion(unseen[0], index)}; "
-                    f"the labels are {known}."
+                    f"the labels are {listed(self.names, 12)}."
                 )
             elif self.kind == "class":
                 row[0] = index[names[0]]

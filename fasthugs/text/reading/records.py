@@ -16,8 +16,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fasthugs.text.reading.columns import SAMPLE_ROWS, Field, choose_fields, field_values, plain_name
-from fasthugs.text.reading.decoding import open_bytes
 from fasthugs.text.reading.documents import Broken, Numbered, ReadingLog, Records
+from fasthugs.text.reading.files import open_bytes
 
 # %% ../../../nbs/text/reading/records.ipynb #465949e5
 def _cells(record: Mapping, keys: Iterable[object]) -> list[object] | Broken:

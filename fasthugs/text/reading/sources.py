@@ -19,8 +19,7 @@ import pyarrow as pa
 
 from ...errors import FasthugsError
 from ...folders import PathLike
-from ...options import from_keywords
-from ...signatures import takes
+from ...options import from_keywords, takes
 from .documents import Document, ReadingLog, Records
 from .files import expand, file_format, find_files, reading_from
 from .formats import read_file

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pandas as pd
 
-from fasthugs.errors import FasthugsError, suggestion
+from fasthugs.errors import FasthugsError, listed, suggestion
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
@@ -89,16 +89,14 @@ def _mark_entities(counts: Counter[str]) -> bool:
     return counts.total() - bare.total() > bare.total() - outside or counts.most_common(1)[0][0] == OUTSIDE
 
 
-def _refuse(sentences: Sequence[Sentence], strays: set[str], known: Iterable[str], fault: str) -> None:
+def _refuse(sentences: Sequence[Sentence], strays: set[str], known: Sequence[str], fault: str) -> None:
     "Raise an error at the first word whose tag is among the `strays`."
     for sentence in sentences if strays else ():
         for word, tag in enumerate(sentence.tags):
             if tag in strays:
-                known = list(known)
-                listed = ", ".join(map(repr, known[:12])) + ", ..." * (len(known) > 12)
                 raise FasthugsError(
                     f"{sentence.place(word)}: the tag {tag[:80]!r} {fault}{suggestion(tag[:80], known)}; "
-                    f"the tags are {listed}."
+                    f"the tags are {listed(known, 12)}."
                 )
 
 

@@ -22,10 +22,8 @@ from platformdirs import user_cache_path
 
 from ... import __version__
 from ...errors import FasthugsError, warn
-from ...folders import PathLike, check_not_input, check_ours, new_folder, writing_to
-from ...locks import lock_beside
-from ...options import from_keywords, names
-from ...signatures import takes
+from ...folders import PathLike, check_not_input, check_ours, lock_beside, new_folder, writing_to
+from ...options import from_keywords, names, takes
 from ..reading.columns import is_remembered
 from ..reading.documents import Document, ReadingLog
 from ..reading.files import file_format, find_files, reading_from

@@ -14,8 +14,7 @@ from itertools import islice
 from pathlib import Path
 
 from fasthugs.errors import FasthugsError, first_line
-from fasthugs.folders import PathLike, marker, read_manifest, write_json
-from fasthugs.locks import built_once
+from fasthugs.folders import PathLike, built_once, marker, read_manifest, write_json
 from fasthugs.options import check_counts
 from fasthugs.progress import progress_bar
 from fasthugs.text.reading.records import restored

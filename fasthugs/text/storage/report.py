@@ -15,7 +15,7 @@ from functools import cache
 import numpy as np
 
 from .store import MemoryStore, TokenStore
-from ..vocabulary.long_texts import cut_at_spaces
+from ..vocabulary.tokenizing import cut_at_spaces
 from ..vocabulary.vocab import TokenizerSource, Vocab
 from ..vocabulary.words import WordFinder
 

@@ -17,13 +17,11 @@ from transformers import PreTrainedTokenizerFast
 
 from ...errors import FasthugsError, warn
 from ...hub import notes_in
-from ...options import check_counts
-from ...signatures import takes
+from ...options import check_counts, takes
 from ..reading.sources import paths_in
 from ..split_options import SplitOptions
-from .literal import definition
-from .long_texts import cut_at_spaces
 from .new_tokenizer import training_texts
+from .tokenizing import cut_at_spaces, definition
 from .vocab import TokenizerSource, Vocab
 from .words import find_words
 

@@ -19,18 +19,16 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ...errors import FasthugsError, FasthugsWarning, warn
-from ...folders import PathLike, check_ours, claim, marker, updated_folder, write_json, writing_to
+from ...folders import PathLike, check_ours, claim, lock_beside, marker, updated_folder, write_json, writing_to
 from ...hub import Hub
-from ...locks import lock_beside
-from ...options import check_choice, check_counts, from_keywords
+from ...options import check_choice, check_counts, from_keywords, takes
 from ...portable import write_tokenizer
-from ...signatures import takes
 from ..reading.columns import ColumnError
 from ..reading.documents import Document, texts_of
 from ..reading.sources import Paths, Source, Texts, matches_in, read_documents
 from ..split import Keyed, Sources, Split
 from ..split_options import SplitOptions
-from .long_texts import training_parts
+from .tokenizing import training_parts
 
 # %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #e941640d
 _SPECIALS = {

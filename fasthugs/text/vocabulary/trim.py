@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerFast
 
 from fasthugs.errors import FasthugsError
 from fasthugs.text.vocabulary.extend import settings_of
-from fasthugs.text.vocabulary.literal import definition
+from fasthugs.text.vocabulary.tokenizing import definition
 from fasthugs.text.vocabulary.vocab import Vocab
 from fasthugs.text.vocabulary.words import FALLBACK_BYTES
 

@@ -20,10 +20,14 @@ from ...errors import FasthugsError
 from ...folders import PathLike
 from ...hub import Hub, is_rotary, members_of, usable_length
 from ..reading.documents import Document, Pair, texts_of
-from .framing import SpecialTokens
-from .literal import AnyLiteralTokenizer, LiteralTokenizer, definition, literal_copy
-from .long_texts import encode_in_parts
-from .ragged import NO_PAIR, Ragged
+from .ragged import NO_PAIR, Ragged, SpecialTokens
+from fasthugs.text.vocabulary.tokenizing import (
+    AnyLiteralTokenizer,
+    LiteralTokenizer,
+    definition,
+    encode_in_parts,
+    literal_copy,
+)
 
 # %% ../../../nbs/text/vocabulary/vocab.ipynb #d6c93d76
 TokenizerSource = Union[PathLike, PreTrainedTokenizerBase, "Vocab"]  # a model's name, a folder or a tokenizer
