@@ -13,12 +13,12 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from fasthugs.lm import Callback, CSVLogger, EarlyStoppingCallback, FasthugsError, SaveModelCallback
 
-# With bs=15 an epoch has an odd number of batches, so that a rank is left without one.
+# With bs=16 an epoch has an odd number of batches, so that a rank is left without one.
 TWINS = {
-    "bert": ({"family": "bert", "bs": 15}, {"epochs": 2}, 1),
+    "bert": ({"family": "bert", "bs": 16}, {"epochs": 2}, 1),
     "accumulated": ({"family": "modernbert", "max_tokens": 700}, {"steps": 7}, 2),
-    "muon": ({"family": "modernbert", "bs": 15}, {"steps": 4, "optimizer": "muon"}, 1),
-    "stock": ({"family": "deberta-v2:new-head", "bs": 15}, {"epochs": 1}, 1),
+    "muon": ({"family": "modernbert", "bs": 16}, {"steps": 4, "optimizer": "muon"}, 1),
+    "stock": ({"family": "deberta-v2:new-head", "bs": 16}, {"epochs": 1}, 1),
 }
 
 

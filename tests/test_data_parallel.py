@@ -146,7 +146,7 @@ def test_two_nodes_resume_one_process_without_sharing_a_folder(checkpoint, corpu
         str(Path("cache").resolve()),
         "--steps",
     ]
-    assert main([*flags, "2", "--cache-dir", "another"]) == 0
+    assert main([*flags, "2", "--cache-dir", "another", "--accumulate", "2"]) == 0
     Path("elsewhere").mkdir()
     node = [*TORCHRUN, "--nnodes", "2", "--nproc-per-node", "1", *on_loopback(), "--node-rank"]
     nodes = [
@@ -159,7 +159,7 @@ def test_two_nodes_resume_one_process_without_sharing_a_folder(checkpoint, corpu
     printed = [re.sub(r"\[Gloo\].*\n", "", text) for text in printed]  # torch 2.9 greets on every rank
     assert (
         [process.returncode for process in nodes] == [0, 0]
-        and "2 batches instead of 1" in printed[0]
+        and "Extending the finished run" in printed[0]
         and printed[1] == ""
     )
     assert [record["step"] for record in logged("run")] == list(range(7)) and load_file("run/model/model.safetensors")

@@ -60,7 +60,7 @@ def runs(tokenizers, tmp_path_factory):
         with_lively_weights(learn).save_pretrained(root / f"{family}-start")
     transplant(root / "roberta-start", CORPUS, root / "transplanted-start", bert_tok)
     learners = {name: adapted(root / f"{name}-start", root / name) for name in ("bert", "roberta", "transplanted")}
-    learners["preset"] = mlm_learner(tiny_dls(tokenizers["bpe"], CORPUS), "tiny")
+    learners["preset"] = mlm_learner(tiny_dls(tokenizers["bpe"], CORPUS, max_seq_len=400), "tiny")
     for layer in learners["preset"].hf_model.model.layers:
         layer.attn.Wqkv.bias.data.zero_()  # a preset starts by looking at its neighbours, which would hide the window
     learners["preset"].pretrain(root / "preset", steps=2, restore_best=False)
@@ -79,7 +79,8 @@ def learn(request, runs):
 def own_states(learn, text, limit=None):
     "From the model that was trained, on the ids that training would give it, without padding."
     model, vocab = learn.model.eval(), learn.model.vocab
-    (opening, closing), room = vocab.frame.single, (limit or model.max_length) - vocab.frame.size()
+    limit = limit or (model.max_length if model.origin.pretrained else model.trained_length)
+    (opening, closing), room = vocab.frame.single, limit - vocab.frame.size()
     ids = [*opening, *vocab.encode([text]).ids[:room].tolist(), *closing]
     return model.hf_model.base_model(torch.tensor([ids]))[0][0]
 

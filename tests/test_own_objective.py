@@ -20,7 +20,7 @@ posix = pytest.mark.skipif(os.name == "nt", reason="needs fork and SIGKILL")
 
 def electra(tok, dropout=0.1, **arguments):
     exec("\n".join(CELLS[:2]), tutorial := {"__name__": "tutorial"})
-    dls = tiny_dls(tok, mask_token_prob=1, random_token_prob=0, bs=15)
+    dls = tiny_dls(tok, mask_token_prob=1, random_token_prob=0, bs=16)
     return objective_learner(dls, tutorial["ReplacedTokenDetection"](**arguments), tiny_config("electra", dropout))
 
 

@@ -78,7 +78,7 @@ def test_killed_runs_end_with_the_same_bits(checkpoint, corpus, length):
     "settings, options",
     [
         ({"steps": 30, "schedule": "cosine", "warmup": 4}, {"strategy": "span", "num_workers": 1}),
-        ({"epochs": 3, "accumulate_tokens": 900, "label_smoothing": 0.1}, {"max_tokens": 400}),
+        ({"epochs": 4, "accumulate_tokens": 900, "label_smoothing": 0.1}, {"max_tokens": 400}),
         ({"steps": 30, "precision": "fp16", "gradient_checkpointing": True}, {"join": True}),
         ({"steps": 30, "eval_every": 4}, {"learner": {"opt_func": Adam}}),
     ],

@@ -15,7 +15,9 @@ def calls_with_keywords():
         members = {f"{name}.{key}": one for key, one in inspect.getmembers(value, inspect.isroutine)}
         for path, call in (members if inspect.isclass(value) else {name: value}).items():
             is_public = inspect.isroutine(call) and is_ours(call) and "._" not in path
-            is_passed_on = path.endswith((".new", ".to_fp16"))  # to fastai and to torch
+            is_passed_on = path.endswith(
+                (".new", ".to_fp16", "Interpretation.show_results")
+            )  # as fastai and torch have them
             if (
                 is_public
                 and not is_passed_on
