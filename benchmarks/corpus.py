@@ -61,13 +61,15 @@ def write_synthetic(folder: Path, model: str, rows: int) -> None:
     store = prepare(["a seed for the manifest"], vocab, folder)
     offsets = np.concatenate([[0], np.cumsum(generator.integers(4, 29, rows))])
     offsets.tofile(folder / "offsets.bin")
-    generator.integers(1 << 63, size=rows).tofile(folder / "hashes.bin")
+    for name in ("hashes", "keys"):
+        generator.integers(1 << 63, size=rows).tofile(folder / f"{name}.bin")
     np.resize(generator.choice(vocab.ordinary_ids, 1 << 20).astype(store.dtypes["tokens"]), offsets[-1]).tofile(
         folder / "tokens.bin"
     )
-    content = digest([hashlib.sha256((folder / f"{name}.bin").read_bytes()).hexdigest() for name in store.dtypes])
+    sums = {file.stem: hashlib.sha256(file.read_bytes()).hexdigest() for file in folder.glob("*.bin")}
+    checks = {"content": digest([sums[name] for name in store.dtypes]), "keys": sums["keys"]}
     (folder / "fasthugs-store.json").write_text(
-        json.dumps(store.manifest | {"documents": rows, "tokens": int(offsets[-1]), "content": content})
+        json.dumps(store.manifest | {"documents": rows, "tokens": int(offsets[-1])} | checks)
     )
 
 

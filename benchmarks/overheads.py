@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 
 from fasthugs.lm import Callback, MLMDataLoaders, ShuffledSortedDL, read_documents
-from fasthugs.model.deferred import DeferredLogits
+from fasthugs.model.kernels import DeferredLogits
 from fasthugs.objectives.masked_model import MLMModel
 from fasthugs.train.optimizer import AdamW
 

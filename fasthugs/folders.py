@@ -186,6 +186,9 @@ def updated_folder(path: PathLike, kind: str) -> Iterator[Path]:
     partial = folder / ".partial"
     with _staging(partial, folder):
         yield partial
+        if not marker(partial, kind).exists():  # by which we know later whether the files were edited
+            sums = {file.name: checksum(file) for file in partial.glob("*.*")}
+            marker(partial, kind).write_text(json.dumps({"crc32": sums}))
         files = sorted(filter(Path.is_file, partial.rglob("*")), key=lambda file: file.match("fasthugs-*.json"))
         for file in files:
             sync(file)  # all first, so that the old and the new stand side by side only for an instant

@@ -91,7 +91,7 @@ website:
                data/workers.ipynb]
           - section: model
             contents:
-              [model/attention.ipynb, model/deferred.ipynb, model/description.ipynb, model/encoders.ipynb,
+              [model/attention.ipynb, model/description.ipynb, model/encoders.ipynb,
                model/export.ipynb, model/families.ipynb, model/fitting.ipynb, model/heads.ipynb,
                model/kernels.ipynb, model/loading.ipynb, model/presets.ipynb, model/stock.ipynb,
                model/targets.ipynb, model/wrapper.ipynb]

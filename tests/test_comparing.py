@@ -26,6 +26,7 @@ from fasthugs.tasks.comparing import characters
 from fasthugs.tasks.comparing.figures import Documents
 
 SHORT = [text[:150] for text in TEXTS[:30]]
+ALL = {"allow_overlap": True}  # also the texts that were trained on
 
 
 def test_intervals_leave_the_figures_as_they_are(checkpoint):
@@ -56,9 +57,9 @@ def test_a_taggers_groups_are_those_parts_by_themselves(tok, form):
         "".join(f"{word} {one['lang']} {tag}\n" for word, tag in zip(one["tokens"], one["tags"])) for one in records
     )
     Path("a.conll").write_text("\n".join(lines))
-    found = evaluate(folder, records if form == "records" else form, by=1 if form == "a.conll" else "lang")
+    found = evaluate(folder, records if form == "records" else form, by=1 if form == "a.conll" else "lang", **ALL)
     for figures, part in ((found, records), (found["by"]["b"], records[::3])):
-        plain = evaluate(folder, part)
+        plain = evaluate(folder, part, **ALL)
         assert {name: figures[name] for name in plain} == pytest.approx(plain, rel=1e-4) and 0 < plain["f1"] < 1
 
 

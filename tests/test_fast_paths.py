@@ -10,7 +10,7 @@ from transformers import AutoModelForMaskedLM
 
 from fasthugs.learner.checking import _distances, _outcome, disagreement
 from fasthugs.lm import Batch, Callback, mlm_learner
-from fasthugs.model import attention, deferred, kernels
+from fasthugs.model import attention, kernels
 from fasthugs.train import optimizer
 
 FAST = ["bert", "roberta", "xlm-roberta", "modernbert"]
@@ -20,7 +20,7 @@ FAST = ["bert", "roberta", "xlm-roberta", "modernbert"]
 def as_if_large(monkeypatch):
     "Tiny models take the routes of large ones: oneDNN's products, and several slices of the vocabulary."
     monkeypatch.setattr(kernels, "_suits_onednn", lambda x, weight: x.dtype == torch.float32)
-    monkeypatch.setattr(deferred, "_SLICE_ELEMENTS", 1)
+    monkeypatch.setattr(kernels, "_SLICE_ELEMENTS", 1)
 
 
 @pytest.mark.parametrize("family", FAST)
@@ -119,7 +119,7 @@ def test_gradient_checkpointing_recomputes_the_fast_layers(tok):
 
 @pytest.mark.parametrize("slice_elements", [1, 1 << 21])
 def test_ties_are_hits_only_where_argmax_says_so(monkeypatch, slice_elements):
-    monkeypatch.setattr(deferred, "_SLICE_ELEMENTS", slice_elements)
+    monkeypatch.setattr(kernels, "_SLICE_ELEMENTS", slice_elements)
     decoder, features = torch.nn.Linear(3, 1500, bias=False), torch.eye(3).repeat(1500, 1)
     decoder.weight.data.zero_()  # the first feature ties everything, the second within a slice, the third across two
     decoder.weight.data[[600, 700], 1] = decoder.weight.data[[900, 1100], 2] = 1
@@ -127,7 +127,7 @@ def test_ties_are_hits_only_where_argmax_says_so(monkeypatch, slice_elements):
     is_hit = decoder(features).argmax(1) == targets
     assert targets[is_hit].tolist() == [0, 600, 900]
     hits = [
-        deferred.DeferredLogits(features[rows], decoder).cross_entropy(targets[rows])[1] for rows in (is_hit, ~is_hit)
+        kernels.DeferredLogits(features[rows], decoder).cross_entropy(targets[rows])[1] for rows in (is_hit, ~is_hit)
     ]
     assert hits == [3, 0]
 

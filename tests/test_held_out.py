@@ -3,29 +3,37 @@
 import json
 import random
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import yaml
-from helpers import LABELLED, TAGGED, TEXTS, UNSEEN, logged, tiny_dls, tiny_learner
+from helpers import LABELLED, TAGGED, TEXTS, UNSEEN, logged, tiny_classifier, tiny_dls, tiny_learner
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fasthugs.cli.main import main
 from fasthugs.hub import last_export
 from fasthugs.lm import (
+    Checkpointing,
     ClassifierDataLoaders,
+    ColReader,
+    DataBlock,
+    EarlyStoppingCallback,
     FasthugsError,
     FasthugsWarning,
+    MLMBlock,
     MLMDataLoaders,
     TaggerDataLoaders,
     compare_models,
     evaluate,
     extend_tokenizer,
     mlm_learner,
+    shrink,
     train_tokenizer,
+    transplant,
 )
 from fasthugs.text.reading.documents import Pair
 from fasthugs.text.split import Keyed, Split
@@ -137,14 +145,90 @@ def test_files_called_dev_and_test_are_not_trained_on(command, job, ending, data
     assert trained_rows(command(f"{job} {data} --steps 1")) == 30
     assert "does not repeat" not in Path("run/config.yml").read_text()
     write(f"set/more.{ending}", numbered(60, 70))
-    assert f"more.{ending} is none of these" in command(f"{job} {data} --steps 1", code=1)
+    assert f"more.{ending} is neither" in command(f"{job} {data} --steps 1", code=1)
 
 
 def test_articles_about_trains_and_tests_are_a_corpus(tok):
     for number, name in enumerate(["train_robbery", "test_match", "a", "b", "c"]):
         write(f"set/{name}.csv", numbered(number, number + 1))
     assert MLMDataLoaders.from_files("set", tok, valid_pct=0).train.n == 5
-    assert MLMDataLoaders.from_files("set/t*", tok, valid_pct=0, parts=False).train.n == 2
+    assert MLMDataLoaders.from_files("set/t*", tok, valid_pct=0).train.n == 2
+
+
+@pytest.mark.parametrize(
+    "names, trained",
+    [
+        ("strength-training child-development blood-test", 3),
+        ("web-development software-testing nutrition", 3),
+        ("reviews more test", 2),
+        ("imdbTrain imdbTest", 1),
+        ("TrainData TestData", 1),
+        ("train_val test", 1),
+        ("train test_with_labels dev", 1),
+        ("train-00000-of-00002 train-00001-of-00002 test-00000-of-00001", 2),
+        ("en_ewt-ud-train en_ewt-ud-dev", 1),
+    ],
+)
+def test_parts_are_told_from_topics(tok, names, trained):
+    for number, name in enumerate(names.split()):
+        write(f"set/{name}.csv", numbered(number, number + 1))
+    assert MLMDataLoaders.from_files("set", tok, valid_pct=0).train.n == trained
+
+
+def test_a_paragraph_with_many_questions_in_the_test_set_is_not_trained_on():
+    def pairs(pages, kind, count):
+        return [Pair(page, f"{kind} question, number {n}, on {page}") for page in pages for n in range(count)]
+
+    train, test = Keyed.of(pairs(PAGES[:40], "A training", 3)), Keyed.of(pairs(PAGES[:5], "A test", 12))
+    with pytest.warns(FasthugsWarning, match="Left 15 document"):
+        assert len(Split([train], test=[test], valid_pct=0).sides[0][0][1]) == 105
+
+
+def test_a_run_separates_the_copies_that_a_datablock_has_on_both_sides(checkpoint):
+    frame = pd.DataFrame({"text": numbered(0, 40) + numbered(30, 50)})
+    block = DataBlock(MLMBlock(checkpoint), get_x=ColReader("text"), splitter=lambda _: (range(40), range(40, 60)))
+    with pytest.warns(FasthugsWarning, match="Left 10 document"):
+        (learn := mlm_learner(block.dataloaders(frame, bs=8))).pretrain("run", steps=1)
+    assert learn.dls.train.document_count == 30
+
+
+@pytest.mark.parametrize("way", ["shrunk", "transplanted", "saved", "copied", "checkpoints", "paragraphs", "no record"])
+def test_what_was_trained_on_is_known_wherever_the_model_goes(checkpoint, way):
+    Path("a.txt").write_text("\n\n".join(f"{text}\nand {text}" for text in numbered(0, 40)))
+    reading = {"unit": "paragraph"} if way == "paragraphs" else {}
+    learn = mlm_learner(MLMDataLoaders.from_files("a.txt", checkpoint, valid_pct=0, device="cpu", **reading))
+    if way in ("saved", "copied", "checkpoints"):
+        learn.fit(1, 1e-2, cbs=[Checkpointing("model")] * (way == "checkpoints"))
+    else:
+        learn.pretrain("model" if way in ("paragraphs", "no record") else "run", steps=2)
+    {
+        "shrunk": lambda: shrink("run", "a.txt", "model"),
+        "transplanted": lambda: transplant("run", "a.txt", "model", vocab_size=300, kind="bpe"),
+        "saved": lambda: learn.save_pretrained("model"),
+        "copied": lambda: shutil.copytree(learn.save_pretrained("first"), "model"),
+        "no record": lambda: Path("model/seen.safetensors").unlink(),
+    }.get(way, list)()
+    with pytest.raises(FasthugsError, match="None of these texts can be scored"):
+        evaluate("model", "a.txt")
+    assert evaluate("model", numbered(50, 60))["loss"] > 0
+
+
+def test_a_learner_remembers_all_its_fits_but_no_trial(tok):
+    learn, first, second = tiny_learner(tok, texts=numbered(0, 40), valid_pct=0), numbered(0, 40), numbered(40, 80)
+    learn.lr_find(num_it=5, show_plot=False, suggest_funcs=None)
+    assert learn.test(first)
+    learn.fit(1)
+    learn.dls = tiny_dls(tok, second, valid_pct=0)
+    learn.fit(1)
+    with pytest.raises(FasthugsError, match="None of these texts can be scored"):
+        learn.test(first + second)
+
+
+def test_texts_by_which_fastai_stopped_early_give_no_score(tok):
+    (learn := tiny_classifier(tok)).fit_run("run", steps=2, cbs=EarlyStoppingCallback())
+    assert "valid_accuracy" not in Path("run/model/README.md").read_text()
+    with pytest.raises(FasthugsError, match="chose its weights"):
+        evaluate("run", LABELLED[LABELLED.text.isin(learn.dls.valid.documents())])
 
 
 def test_watched_text_in_the_training_folder_is_left_out(command):

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -28,6 +29,7 @@ from huggingface_hub import ModelCard, constants
 from safetensors.torch import load_file
 from transformers import AutoModelForMaskedLM, AutoModelForPreTraining
 
+from fasthugs import lm
 from fasthugs.cli.main import main
 from fasthugs.lm import (
     ClassifierDataLoaders,
@@ -100,7 +102,7 @@ def test_remembered_columns_give_way(tok, checkpoint):
     frame.to_csv("all.csv", index=False), frame[["text"]].to_csv("lacking.csv", index=False)
     dls = MLMDataLoaders.from_df(frame, checkpoint, text_col="remark", device="cpu")
     mlm_learner(dls).pretrain("run", steps=1)
-    Path("run/seen.safetensors").unlink()  # so that the same texts can be scored
+    evaluate = partial(lm.evaluate, allow_overlap=True)  # since these are the texts that it was trained on
     load_pretrained("run").save_pretrained("again")
     remarks, texts = (evaluate("run", list(frame[name]))["loss"] for name in ("remark", "text"))
     assert evaluate("again", "all.csv")["loss"] == pytest.approx(remarks) != texts
@@ -109,7 +111,8 @@ def test_remembered_columns_give_way(tok, checkpoint):
     with pytest.raises(FasthugsError, match="no column 'remark'"):
         evaluate("run", "lacking.csv", text_col="remark")
     base = evaluate(checkpoint, list(frame["remark"]))["loss"]
-    assert compare_models([checkpoint, "run"], "all.csv")["loss"].tolist() == pytest.approx([base, remarks])
+    table = compare_models([checkpoint, "run"], "all.csv", allow_overlap=True)
+    assert table["loss"].tolist() == pytest.approx([base, remarks])
 
 
 @pytest.mark.parametrize("run", ["adapting", "scratch", "classifier", "run"])

@@ -145,6 +145,37 @@ def test_a_run_outlasts_what_its_parent_does(tok, corpus, start, lora):
     assert same_weights(saved("moved on"), saved("calm")) and same_weights(saved("gone"), saved("calm"))
 
 
+def test_a_student_and_a_comparison_outlast_their_parent(tok, corpus):
+    tiny_learner(tok).pretrain("parent", steps=1)
+    LABELLED.to_csv("a.csv")
+    student = f"pretrain {corpus} --model parent --teacher parent --max-seq-len 32 --out student --steps".split()
+    comparison = "classify a.csv --model parent --label-col label --steps 1 --out seeds --seeds".split()
+    assert main([*student, "1"]) == main([*comparison, "1"]) == 0
+    tiny_learner(tok).pretrain("parent", steps=2)
+    assert main([*student, "2"]) == main([*comparison, "2"]) == 0
+    assert same_weights(*(load_file(f"seeds/model-1/seed-{seed}/start/model.safetensors") for seed in (42, 43)))
+    shutil.rmtree("parent")
+    assert main([*student, "3"]) == main([*comparison, "3"]) == 0
+
+
+def test_an_edited_adapter_or_tokenizer_is_not_replaced(checkpoint, corpus, capsys):
+    lora = f"pretrain {corpus} --model {checkpoint} --lora 2 --out run --steps".split()
+    tokenizer = f"tokenizer {corpus} --out tok --vocab-size".split()
+    for command, file in (lora, "run/adapter/adapter_config.json"), (tokenizer, "tok/tokenizer_config.json"):
+        sizes = (1, 2, 3) if command is lora else (300, 310, 320)
+        assert main([*command, str(sizes[0])]) == main([*command, str(sizes[1])]) == 0
+        Path(file).write_text(edited := Path(file).read_text() + "\n")
+        assert main([*command, str(sizes[2])]) == 1 and Path(file).read_text() == edited
+        assert "is not as fasthugs wrote it" in capsys.readouterr().err
+
+
+def test_a_finished_run_gives_its_last_weights_on_request(tok):
+    spoil = At(3, lambda learn: learn.hf_model.cls.predictions.bias.data[-1].add_(9))
+    assert tiny_learner(tok).pretrain("run", steps=4, eval_every=1, cbs=spoil).best_step < 4
+    tiny_learner(tok).pretrain("run", steps=4, eval_every=1, restore_best=False)
+    assert same_weights(saved("run"), load_file("run/checkpoints/step-00000004/model.safetensors"))
+
+
 def test_no_job_replaces_a_model_of_another(tok, checkpoint):
     tiny_learner(tok).pretrain("run", steps=1)
     before = saved("run")

@@ -9,8 +9,10 @@ import pytest
 from test_misread_files import TEXTS, A, B, C, read, saved
 
 from fasthugs.cli.main import parse
+from fasthugs.data.options import ClassifierOptions
 from fasthugs.errors import FasthugsError, FasthugsWarning
 from fasthugs.text.reading.documents import ReadingLog
+from fasthugs.text.reading.labels import read_examples
 from fasthugs.text.reading.options import ReadOptions
 from fasthugs.text.reading.sources import read_documents, read_source
 from fasthugs.text.storage.cache import cached_store, prepare
@@ -49,6 +51,10 @@ def test_an_encoding_in_doubt_is_refused_even_if_broken_records_may_be_skipped()
         ("Very nice,x", "{text},{label}", False),
         ("Nice,x", "{text},{label}", False),
         ("7,Nice", "{n},{text}", False),
+        ("a7,Nice", "b{n},{text}", False),
+        ("Timestamp,What did you think of it?", "2021/03/0{n} 10:00 AM,{text}", True),
+        ("Name,What did you think of the course?", "Ann{label},{text}", None),
+        ("question,Where is the station?", "request,{text}", None),
         ("Very nice", "{text}", None),
         ("Nice", "{text}", None),
         ("Very nice,z", "{text},{label}", None),
@@ -92,6 +98,29 @@ def test_a_sheet_with_texts_under_another_name_is_left_out_only_on_request():
         assert read("a.xlsx", "text") == [A]
 
 
+def test_a_codebook_is_no_data_and_a_column_that_starts_late_is_not_overlooked():
+    with pd.ExcelWriter("a.xlsx") as book:
+        pd.DataFrame({"text": TEXTS, "label": "x"}).to_excel(book, sheet_name="data", index=False)
+        pd.DataFrame({"label": ["x", "y"], "meaning": [A, B]}).to_excel(book, sheet_name="codes", index=False)
+    with pytest.warns(FasthugsWarning, match="Passed over the sheet 'codes'"):
+        assert [example.document for example in read_examples("a.xlsx", ClassifierOptions())] == TEXTS
+    with pytest.raises(FasthugsError, match="'title', 'body'"):
+        read([{"title": A, "body": ""}] * 100 + [{"title": A, "body": B}])
+
+
+@pytest.mark.parametrize("name", ["README_data.md", "README.ko.md", "LICENSE-CODE", "run.log", "a.txt.bak", "a.txt~"])
+def test_what_lies_about_in_a_folder_neither_stops_the_reading_nor_joins_the_corpus(name):
+    saved("c/a.txt", A), saved(f"c/{name}", B)
+    with pytest.warns(FasthugsWarning, match="Passed over 1 file"):
+        assert read("c") == [A]
+
+
+@pytest.mark.parametrize("line", ["2021-03-01 10:00:1{},100 INFO the pump is on", "潮水在中午涨了{},两条船不见了"])
+def test_a_comma_in_each_line_makes_no_table(line):
+    lines = [line.format(n) for n in range(9)]
+    assert read(saved("a.txt", "\n".join(lines))) == lines
+
+
 def test_words_are_texts_although_files_have_their_names():
     saved("cat", A), saved("dog", B), saved("hens/a.txt", C)
     assert read(["cat", "dog"]) == ["cat", "dog"]
@@ -116,7 +145,7 @@ def test_files_are_data_unless_they_have_the_very_name_of_paperwork():
 
 def test_text_of_an_unknown_type_in_a_folder_is_not_passed_over():
     saved("c/a.txt", A), saved("c/make.py", "print(1)"), saved("c/part-0001", B)
-    with pytest.raises(FasthugsError, match=r"part-0001 holds text.*'c/\*\*/\*\.txt'"):
+    with pytest.raises(FasthugsError, match=r"part-0001 holds text.*'c/\*' to read it"):
         read("c")
     assert read("c/**/*.txt") == [A]
 

@@ -23,6 +23,7 @@ from ..data.options import BatchOptions, DataOptions
 from ..errors import FasthugsError, FasthugsWarning
 from ..folders import check_not_input, check_ours, check_writable
 from ..hub import Hub
+from ..model.export import check_unedited
 from ..tasks.comparing.table import as_records
 from ..tasks.demo import demo as run_demo
 from ..tasks.runs import compared, side_by_side
@@ -140,6 +141,7 @@ def tokenizer(settings: Settings) -> None:
     if (check_ours(settings["out"], "tokenizer") / "trained-with.json").exists():
         raise FasthugsError(f"{settings['out']} holds a tokenizer that a run needs to resume; give a new folder.")
     check_not_input(settings["out"], filter(None, [settings["extend"]]))
+    check_unedited(Path(settings["out"]).expanduser(), "tokenizer", "give a new folder")
     source, reading, out = Paths(settings["data"]), only(settings, DataOptions), settings["out"]
     reading |= {"valid": Paths(settings["valid"])} if settings["valid"] else {}
     if bool(settings["data"]) == bool(settings["words"]) or (settings["words"] and not settings["extend"]):

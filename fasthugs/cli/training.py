@@ -86,7 +86,8 @@ def _with_kept_start(settings: Settings, model: str) -> tuple[Settings, str]:
     if not settings["out"]:
         return settings, model
     tokenizer = settings["tokenizer"] and kept_instead(settings["tokenizer"], settings["out"])
-    return settings | {"tokenizer": tokenizer}, kept_instead(model, settings["out"])
+    teacher = settings.get("teacher") and kept_instead(settings["teacher"], settings["out"], "teacher")
+    return settings | {"tokenizer": tokenizer, "teacher": teacher}, kept_instead(model, settings["out"])
 
 
 def _learner_maker(settings: Settings, make_learner: Callable[..., EncoderLearner], model: str) -> partial:
@@ -223,7 +224,7 @@ def _compare(job: _FineTuning, settings: Settings) -> None:
         )
     seeds, test = settings["seeds"] or 1, settings["test"] or settings["test_pct"]
     options = _data_options(settings, type(job.factory.options)) | only(settings, RunSettings)
-    models, data = settings["model"], Paths(settings["data"])
+    models, data = [kept_instead(model, settings["out"]) for model in settings["model"]], Paths(settings["data"])
     table = job.compare(models, data, settings["out"], seeds, lora=settings["lora"], intervals=True, **options)
     cells = table.xs("mean", axis=1, level=1).map("{:.4f}".format)
     if seeds > 1:
@@ -245,17 +246,17 @@ def _labelled_loaders(job: _FineTuning, settings: Settings, model: str) -> DataL
 
 # %% ../../nbs/cli/training.ipynb #b17fc7c4
 def _report(job: _FineTuning, settings: Settings, learn: EncoderLearner) -> None:
+    path = Path(settings["out"]).expanduser() / "predictions.csv"
     try:
         held_out = scored_loader(learn)
-    except FasthugsError as error:  # the model is there all the same
+    except FasthugsError as error:  # the model and its predictions are there all the same
+        results = job.conclude(learn, learn.dls.loaders[-1], settings)[0]
+        learn.ranks.lead(lambda: write_table(results, path))
         return learn.say(f"There is no score to report. {error}")
     table = with_intervals(settings["model"], [own := figures_of(learn, held_out, Documents())])
     figures = ", ".join(f"{name} {figure.value:.4f}" for name, figure in own.items())
     results, items, details = job.conclude(learn, held_out, settings)
-    path, side = (
-        Path(settings["out"]).expanduser() / "predictions.csv",
-        "validation" if learn.dls.test is None else "test",
-    )
+    side = "validation" if learn.dls.test is None else "test"
     if is_leader():
         write_table(results, path)
         show("".join(f"\n{part}\n" for part in (details, lm.comparison_table(table)) if part))

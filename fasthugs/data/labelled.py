@@ -152,10 +152,7 @@ class LabelledDL(ShuffledSortedDL):
         "Show rows as the model gets them, with their labels."
         texts, labels, _ = self._pre_show_batch(b or self.one_batch(), max_n)
         frame = pd.DataFrame({"text": texts, "label": labels})
-        if not show:
-            return frame
-        display_table(frame)
-        return None
+        return display_table(frame) if show else frame  # type: ignore[func-returns-value]
 
 # %% ../../nbs/data/labelled.ipynb #50aff8aa
 class ClassifierDataLoaders(LabelledLoaders):

@@ -78,7 +78,7 @@ def _new_plan(dl: "WindowedDL", sizes: tuple[object, ...], old: _Plan | None) ->
     is_corpus = isinstance(dl.dataset, Corpus)
     parts = old.parts if old else dl.dataset.parts if is_corpus else [tokenize_items(dl.dataset)]
     if dl.left_out is not None:
-        parts = [(store, chosen[~among(store, dl.left_out)[chosen]]) for store, chosen in parts]
+        parts = [(store, chosen[~among(store, dl.left_out, not dl.shuffle)[chosen]]) for store, chosen in parts]
     rows = Rows(parts, dl.vocab.frame, dl.max_seq_len, dl.join, dl.cuts_short, dl.windows)
     mixture = Mixture(rows.lengths, rows.first_row, dl.dataset.weights) if is_corpus and dl.dataset.weights else None
     order = BatchOrder((mixture or rows).lengths, dl.bs, dl.max_tokens, dl.sorts_when_shuffled)
@@ -170,7 +170,7 @@ class WindowedDL(SortedDL):
 
     def count_among(self, known: np.ndarray) -> int:
         "How many of the documents share a text with those that have the fingerprints `known`."
-        return sum(int(among(store, known)[chosen].sum()) for store, chosen in self.plan.parts) if len(known) else 0
+        return sum(int(among(store, known, not self.shuffle)[chosen].sum()) for store, chosen in self.plan.parts)
 
     def without(self, known: np.ndarray) -> Any:
         "A loader like this one, without those documents."

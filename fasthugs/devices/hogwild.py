@@ -11,7 +11,6 @@ import multiprocessing
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import TYPE_CHECKING
 
 import torch
 from fastai.callback.core import CancelBatchException
@@ -22,15 +21,12 @@ from ..errors import FasthugsError
 from ..options import check_counts
 from ..signals import leave_signals_to_parent
 from ..text.randomness import derive
-from ..train.callbacks import LoopCallback, RunCallback
+from ..train.callbacks import LoopCallback, OurLearner, RunCallback
 from ..train.optimizer import AdamW
 from ..train.order import Order
 
-if TYPE_CHECKING:
-    from fasthugs.learner.encoder import EncoderLearner
-
 # %% ../../nbs/devices/hogwild.ipynb #27099131
-def _work(learn: "EncoderLearner", pipe: Connection, inherited: list[Connection], seed: int) -> None:
+def _work(learn: OurLearner, pipe: Connection, inherited: list[Connection], seed: int) -> None:
     "Train on the batches that the parent names, until it hangs up."
     for other in inherited:
         other.close()

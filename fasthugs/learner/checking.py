@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fasthugs.data.masking import IGNORE
 from fasthugs.errors import FasthugsWarning, first_line
-from fasthugs.model.deferred import DeferredLogits
+from fasthugs.model.kernels import DeferredLogits
 from fasthugs.model.wrapper import WrappedModel
 from fasthugs.runs.snapshot import seeded
 from fasthugs.train.callbacks import LoopCallback, overriding

@@ -21,6 +21,7 @@ from fastcore.foundation import L
 from torch import Tensor
 
 from ..adapters import save_adapter
+from ..data.loader import ShuffledSortedDL
 from ..data.recipes import options_of
 from ..errors import FasthugsError
 from ..folders import PathLike, check_not_input, marker
@@ -28,10 +29,10 @@ from ..hub import NOTES_KEY
 from .checking import CheckFastPath
 from .loop import ResumableLearner
 from .lora import LORA_LR
-from ..model.deferred import DeferredLogits
 from ..model.description import PLOT_FILE
 from ..model.export import CARD, check_replaceable, push_to_hub
 from ..model.families import parameter_groups
+from ..model.kernels import DeferredLogits
 from ..model.stock import StockModel
 from ..model.wrapper import Ensemble, WrappedModel
 from ..options import from_keywords, takes
@@ -40,7 +41,7 @@ from ..runs.identity import weights_sample
 from ..runs.planning.dry_run import DryRunReport, dry_run
 from ..runs.reports.results import data_for_card
 from ..runs.run import run
-from ..runs.seen import seen_by_learner, unseen
+from ..runs.seen import pass_on, seen_by_learner, unseen
 from ..runs.settings import RunSettings
 from ..text.reading.options import ReadOptions
 from ..text.split import RULE
@@ -106,7 +107,7 @@ class ObjectiveLearner(ResumableLearner):
         super().__init__(dls, model, cbs=[GatherTargets, CheckFastPath, *L(cbs)], **(defaults | kwargs))
 
     def __getstate__(self) -> dict[str, object]:
-        return {**super().__getstate__(), "last_run": None}  # exported learners get passed around
+        return {**super().__getstate__(), "last_run": None, "trained_on": ()}  # exported learners get passed around
 
     @property
     def first_pass(self) -> int:
@@ -183,6 +184,8 @@ class ObjectiveLearner(ResumableLearner):
             self.objective.check(self.dls)
         self.facts, length = {}, getattr(self.dls.train, "max_seq_len", 0)
         self.model.trained_length = max(self.model.trained_length or 0, length) or None
+        if isinstance(train := self.dls.train, ShuffledSortedDL):
+            self.trained_on = list(dict.fromkeys([*self.trained_on, train]))
         super().fit(n_epoch, *args, **kwargs)
 
 # %% ../../nbs/learner/encoder.ipynb #7bf0394e
@@ -312,13 +315,15 @@ class EncoderLearner(ObjectiveLearner):
         "Write a folder that transformers loads without fasthugs."
         if not is_leader():
             return Path(path)
+        seen = seen_by_learner(self, alone=True)
         check_not_input(path, self.objective.inputs())
         own = [self.model.origin.name, self.last_run and self.last_run / "model"]
         if os.path.realpath(os.path.expanduser(path)) not in map(os.path.realpath, filter(None, own)):
             check_replaceable(path, ["save_pretrained", "shrink", "transplant", None])
         last_fit = {"steps of the last fit": self.state.step, "tokens of the last fit": self.state.tokens}
         facts = self.facts or last_fit | (data_for_card(self.dls) if self.state.step else self._own_card())
-        return self.objective.export(self.model, self.dls, path, facts)
+        pass_on(seen, path := self.objective.export(self.model, self.dls, path, facts))
+        return path
 
     def save_adapter(self, path: PathLike) -> Path:
         "Write the adapter alone, for `PeftModel.from_pretrained` on the model that it started from."

@@ -12,7 +12,6 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -22,12 +21,9 @@ from fastcore.imports import noop
 
 from fasthugs.errors import FasthugsError, warn
 from fasthugs.progress import progress_bar
-from fasthugs.train.callbacks import LoopCallback, overriding
+from fasthugs.train.callbacks import LoopCallback, OurLearner, overriding
 from fasthugs.train.metrics import TargetMean
 from fasthugs.train.order import Order
-
-if TYPE_CHECKING:
-    from fasthugs.learner.encoder import EncoderLearner
 
 # %% ../../nbs/learner/helpers.ipynb #4bda518e
 def stock_names(cb: Callback) -> list[str]:
@@ -67,11 +63,11 @@ def logs_training(cb: Callback) -> bool:
     return not _LOGGERS.isdisjoint(stock_names(cb))
 
 # %% ../../nbs/learner/helpers.ipynb #29d3a077
-def _change(learn: "EncoderLearner", cb: Callback, **changes: object) -> None:
+def _change(learn: OurLearner, cb: Callback, **changes: object) -> None:
     learn.live.cleanup.enter_context(overriding(cb, **changes))
 
 
-def _tracker(learn: "EncoderLearner", cb: Callback) -> None:
+def _tracker(learn: OurLearner, cb: Callback) -> None:
     if "perplexity" in cb.monitor and cb.comp is np.greater:
         cb.comp, cb.min_delta = np.less, -cb.min_delta  # fastai maximises whatever is not a loss
     if not len(learn.dls.valid) and not cb.monitor.startswith(("train_", "valid_loss_")):
@@ -79,30 +75,30 @@ def _tracker(learn: "EncoderLearner", cb: Callback) -> None:
         _change(learn, cb, run=False)
 
 
-def _graph(learn: "EncoderLearner", cb: Callback) -> None:
+def _graph(learn: OurLearner, cb: Callback) -> None:
     if not hasattr(learn, "progress"):  # on whose bar it draws; a run draws a plot of its own
         _change(learn, cb, run=False)
 
 
-def _dropout(learn: "EncoderLearner", cb: Callback) -> None:
+def _dropout(learn: OurLearner, cb: Callback) -> None:
     # Attention asks its own module for the mode, and not a dropout module.
     _change(learn, cb, before_validate=learn.model.train, after_validate=learn.model.eval)
 
 # %% ../../nbs/learner/helpers.ipynb #220e3d7a
-def _leave_out(learn: "EncoderLearner", cb: Callback, *options: str) -> None:
+def _leave_out(learn: OurLearner, cb: Callback, *options: str) -> None:
     if asked := [option for option in options if getattr(cb, option)]:
         learn.say(f"{cb} logs its figures without {' and '.join(asked)}, which fastai cannot do for this model.")
         _change(learn, cb, **dict.fromkeys(asked, False))
 
 
-def _tensorboard(learn: "EncoderLearner", cb: Callback) -> None:
+def _tensorboard(learn: OurLearner, cb: Callback) -> None:
     if cb.projector:
         raise FasthugsError(f"{cb} {_PROJECTOR}.")
     _leave_out(learn, cb, "trace_model", "log_preds")
     _change(learn, cb, run_valid=False)  # it would log the training loss again for each validation batch
 
 # %% ../../nbs/learner/helpers.ipynb #11f2d43e
-def _wandb(learn: "EncoderLearner", cb: Callback) -> None:
+def _wandb(learn: OurLearner, cb: Callback) -> None:
     before_fit, after_epoch, wandb = cb.before_fit, cb.after_epoch, sys.modules["wandb"]
 
     def log_settings() -> None:
@@ -124,7 +120,7 @@ def _wandb(learn: "EncoderLearner", cb: Callback) -> None:
     _change(learn, cb, before_fit=log_settings, after_epoch=after_validation)
 
 # %% ../../nbs/learner/helpers.ipynb #15b0b9d7
-_MENDS: dict[str, Callable[["EncoderLearner", Callback], None]] = {
+_MENDS: dict[str, Callable[[OurLearner, Callback], None]] = {
     "TrackerCallback": _tracker,
     "ShowGraphCallback": _graph,
     "MCDropoutCallback": _dropout,
@@ -133,7 +129,7 @@ _MENDS: dict[str, Callable[["EncoderLearner", Callback], None]] = {
 }
 
 
-def suit(learn: "EncoderLearner", cb: Callback) -> None:
+def suit(learn: OurLearner, cb: Callback) -> None:
     "Mend `cb` for the fit or validation that is starting, or refuse it."
     for name in stock_names(cb):
         if name in REFUSED and learn.live.fitting:

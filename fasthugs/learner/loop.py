@@ -9,7 +9,7 @@ __all__ = ['ResumableLearner']
 import copy
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import count, zip_longest
 from operator import attrgetter
@@ -112,6 +112,7 @@ class MeasuringLearner(PlacedLearner):
     "A `Learner` that can validate during a fit or between fits, without changing what training does."
 
     live: LiveState
+    trained_on: Sequence[ShuffledSortedDL] = ()  # the loaders of its fits
     xb: tuple
     yb: tuple
 
@@ -178,12 +179,12 @@ class MeasuringLearner(PlacedLearner):
 
         >>> learn.lr_find(num_it=50).valley
         """
-        passes = getattr(self.dls.train, "passes_trained", 0)
+        passes, trained_on = getattr(self.dls.train, "passes_trained", 0), self.trained_on
         try:
             with self.removed_cbs(self._only_for_training()):
                 return super().lr_find(*args, **kwargs)
         finally:
-            self.dls.train.passes_trained = passes
+            self.dls.train.passes_trained, self.trained_on = passes, trained_on
 
     def _only_for_training(self) -> L:
         return self.cbs.filter(lambda cb: getattr(cb, "_only_train_loop", False) or logs_training(cb))

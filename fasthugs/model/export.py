@@ -7,7 +7,7 @@ __all__ = ['save_pretrained', 'push_to_hub']
 
 # %% ../../nbs/model/export.ipynb #46414562
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -65,12 +65,19 @@ def _exported(folder: Path) -> set[Path]:
 CARD, _CARD_BESIDE = "README.md", "README.fasthugs.md"
 
 
-def _is_edited(folder: Path, name: str) -> bool:
-    if not (file := folder / name).is_file() or not marker(folder, "model").exists():
+def _is_edited(folder: Path, name: str, kind: str = "model") -> bool:
+    if not (file := folder / name).is_file() or not marker(folder, kind).exists():
         return False
-    if sums := [about["crc32"] for about in map(_about, (folder, folder / ".partial")) if "crc32" in about]:
+    if sums := [about["crc32"] for place in (folder, folder / ".partial") if "crc32" in (about := _about(place, kind))]:
         return checksum(file) not in [own.get(name) for own in sums]
-    return file.stat().st_mtime > marker(folder, "model").stat().st_mtime + 2
+    return file.stat().st_mtime > marker(folder, kind).stat().st_mtime + 2
+
+
+def check_unedited(folder: Path, kind: str, mend: str, names: Iterable[str] = ()) -> None:
+    "Refuse if one of the files `names`, or of those that we wrote in `folder`, has been edited."
+    for name in sorted({*names, *_about(folder, kind).get("crc32", ())} - {CARD, marker(folder, kind).name}):
+        if _is_edited(folder, name, kind):
+            raise FasthugsError(f"{folder / name} is not as fasthugs wrote it, and would be replaced; {mend}.")
 
 # %% ../../nbs/model/export.ipynb #386b6ff4
 def check_replaceable(path: PathLike, by: Collection[str | None], mend: str = "give a new folder") -> None:
@@ -80,9 +87,7 @@ def check_replaceable(path: PathLike, by: Collection[str | None], mend: str = "g
         check_replaceable(member, by, mend)
     if any(folder.glob("*.safetensors")) and (author := _about(folder).get("by")) not in by:
         raise FasthugsError(f"{folder} holds a model from {author or 'another job'}, which would be replaced; {mend}.")
-    for file in sorted(_exported(folder) - {folder / CARD, marker(folder, "model")}):
-        if marker(folder, "model").exists() and _is_edited(folder, file.relative_to(folder).as_posix()):
-            raise FasthugsError(f"{file} is not as fasthugs wrote it, and would be replaced; {mend}.")
+    check_unedited(folder, "model", mend, (file.relative_to(folder).as_posix() for file in _exported(folder)))
 
 # %% ../../nbs/model/export.ipynb #c237739a
 def _files_in(folder: Path) -> list[str]:

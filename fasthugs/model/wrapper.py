@@ -22,9 +22,9 @@ from torch.utils.checkpoint import checkpoint
 from fasthugs.adapters import merged, unwrapped
 from fasthugs.data.transforms import too_long_error
 from fasthugs.hub import usable_length
-from fasthugs.model.deferred import DeferredLogits
 from fasthugs.model.encoders import Inputs
 from fasthugs.model.families import Family, FastPath, family_of, is_untouched
+from fasthugs.model.kernels import DeferredLogits
 from fasthugs.model.loading import Origin
 from fasthugs.model.stock import StockModel
 from fasthugs.model.targets import Targets

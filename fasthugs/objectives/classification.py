@@ -55,7 +55,17 @@ from ..train.metrics import MLMLoss, TargetAccuracy
 from ..train.objective import Batch, Objective
 
 # %% ../../nbs/objectives/classification.ipynb #62d0e8c1
-class Classification(Objective):
+class FineTuning(Objective):
+    "What the objectives that learn from labels share."
+
+    def defaults(self, model: WrappedModel, dls: DataLoaders) -> dict[str, object]:
+        return {"epochs": 3}
+
+    def export(self, model: WrappedModel, dls: DataLoaders, path: PathLike, facts: Mapping[str, object]) -> Path:
+        return save_pretrained(model, path, facts, dls.train.max_seq_len)  # so that a pipeline truncates alike
+
+
+class Classification(FineTuning):
     "Predicts `labels` for each row."
 
     command = "classify"
@@ -87,14 +97,8 @@ class Classification(Objective):
         "Rows that have all their labels right."
         return super().hits(pred, answers) if self.labels.kind == "class" else ((pred > 0) == answers).all(1).sum()
 
-    def defaults(self, model: WrappedModel, dls: DataLoaders) -> dict[str, object]:
-        return {"epochs": 3}
-
     def identity(self) -> dict[str, object]:
         return {"labels": digest([self.labels.kind, self.labels.names])}
-
-    def export(self, model: WrappedModel, dls: DataLoaders, path: PathLike, facts: Mapping[str, object]) -> Path:
-        return save_pretrained(model, path, facts, dls.train.max_seq_len)  # so that a pipeline truncates alike
 
 # %% ../../nbs/objectives/classification.ipynb #af7a708d
 class _GatherLogits(LoopCallback):

@@ -17,10 +17,10 @@ from fastai.learner import Learner, Metric
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
-from fasthugs.model.deferred import DeferredLogits
 from fasthugs.model.encoders import Inputs
 from fasthugs.model.families import Family, FastPath
 from fasthugs.model.heads import Head
+from fasthugs.model.kernels import DeferredLogits
 from fasthugs.model.loading import Origin, output_layer
 from fasthugs.model.stock import StockModel
 from fasthugs.model.targets import Targets

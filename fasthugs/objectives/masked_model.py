@@ -21,11 +21,10 @@ from fasthugs.data.loader import ShuffledSortedDL
 from fasthugs.data.options import DefaultRate
 from fasthugs.errors import FasthugsError
 from fasthugs.hub import Hub, without_load_report
-from fasthugs.model.deferred import CompiledLogits, DeferredLogits
 from fasthugs.model.encoders import Inputs
 from fasthugs.model.families import Family, FastPath, family_of
 from fasthugs.model.heads import Head
-from fasthugs.model.kernels import is_eager_cpu
+from fasthugs.model.kernels import CompiledLogits, DeferredLogits, is_eager_cpu
 from fasthugs.model.loading import (
     LOADING,
     ROUTINE_WEIGHTS,

@@ -8,7 +8,6 @@ __all__ = []
 # %% ../../nbs/objectives/tagger_model.ipynb #a5848965
 import math
 from itertools import compress
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -26,9 +25,7 @@ from fasthugs.model.stock import StockModel
 from fasthugs.model.wrapper import Usage, WrappedModel
 from fasthugs.text.reading.tags import ALL_TYPES, Tags, entities, entity_scores
 from fasthugs.text.vocabulary.vocab import Vocab
-
-if TYPE_CHECKING:
-    from fasthugs.learner.encoder import EncoderLearner
+from fasthugs.train.callbacks import OurLearner
 
 # %% ../../nbs/objectives/tagger_model.ipynb #ee63a011
 class TaggerModel(WrappedModel):
@@ -61,7 +58,7 @@ class TagHead(Head):
         return TaggerModel(hf_model, vocab, origin, fast=fast)
 
 # %% ../../nbs/objectives/tagger_model.ipynb #51d7eee9
-def word_logits(learn: "EncoderLearner") -> tuple[np.ndarray, Tensor]:
+def word_logits(learn: OurLearner) -> tuple[np.ndarray, Tensor]:
     "The store's numbers of the current batch's words, and their logits on the CPU."
     is_word = learn.yb[0].cpu() != IGNORE  # XLA has empty slots
     return learn.dl.words_in(learn.live.batch.rows), learn.pred.detach().float().cpu()[is_word]
@@ -90,7 +87,7 @@ class EntityScore(Metric):
         if self.dl is None:
             self.dl, self.total = dl, torch.zeros(len(dl.store.answers), dtype=torch.float64)
 
-    def accumulate(self, learn: "EncoderLearner") -> None:
+    def accumulate(self, learn: OurLearner) -> None:
         self.size_for(learn.dl)
         words, logits = word_logits(learn)
         self.total[words] = logits.argmax(1).double() + 1

@@ -6,11 +6,10 @@
 __all__ = ['TaggerLearner', 'tagger_learner']
 
 # %% ../../nbs/objectives/tagging.ipynb #afb5c707
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, groupby, islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,15 +24,12 @@ from fasthugs.data.display import TaggedRows, shown
 from fasthugs.data.tagged import TaggedDL
 from fasthugs.data.word_rows import WordStore, joined_spans, word_edges
 from fasthugs.errors import FasthugsError
-from fasthugs.folders import PathLike
 from fasthugs.hub import Hub
 from fasthugs.learner.building import LearnerOptions, build_learner
 from fasthugs.learner.encoder import Activation, EncoderLearner
 from fasthugs.learner.helpers import ValidationBar
-from fasthugs.model.export import save_pretrained
 from fasthugs.model.heads import ModelSource
-from fasthugs.model.wrapper import WrappedModel
-from fasthugs.objectives.classification import texts_as_source
+from fasthugs.objectives.classification import FineTuning, texts_as_source
 from fasthugs.objectives.tagger_model import EntityScore, TagHead, word_logits
 from fasthugs.options import check_counts, from_keywords, takes
 from fasthugs.text.reading.documents import ReadingLog, is_unicode
@@ -43,10 +39,10 @@ from fasthugs.text.reading.tags import OUTSIDE, Entity, Tags, entity_scores
 from fasthugs.text.vocabulary.vocab import digest
 from fasthugs.train.callbacks import Callbacks, LoopCallback
 from fasthugs.train.metrics import TargetAccuracy
-from fasthugs.train.objective import Batch, Objective
+from fasthugs.train.objective import Batch
 
 # %% ../../nbs/objectives/tagging.ipynb #9ba6f2c5
-class Tagging(Objective):
+class Tagging(FineTuning):
     "Predicts one of `tags` at the first piece of each word."
 
     command = "tag"
@@ -64,14 +60,8 @@ class Tagging(Objective):
         scores = ("precision", "recall", "f1") if self.tags.mark_entities else ()
         return [TargetAccuracy(), *map(EntityScore, scores)]
 
-    def defaults(self, model: WrappedModel, dls: DataLoaders) -> dict[str, object]:
-        return {"epochs": 3}
-
     def identity(self) -> dict[str, object]:
         return {"tags": digest(self.tags.names)}
-
-    def export(self, model: WrappedModel, dls: DataLoaders, path: PathLike, facts: Mapping[str, object]) -> Path:
-        return save_pretrained(model, path, facts, dls.train.max_seq_len)  # the longest rows that it has learnt on
 
 # %% ../../nbs/objectives/tagging.ipynb #b3ccf9d5
 class _Passage(NamedTuple):

@@ -6,8 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/objectives/top_losses.ipynb #735d7caa
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pandas as pd
 from fasttransform import Pipeline
@@ -18,10 +16,8 @@ from fasthugs.data.windows import Store
 from fasthugs.errors import FasthugsError
 from fasthugs.learner.helpers import ValidationBar
 from fasthugs.text.randomness import derive
+from fasthugs.train.callbacks import OurLearner
 from fasthugs.train.predictions import SumsByRow
-
-if TYPE_CHECKING:
-    from fasthugs.learner.encoder import EncoderLearner
 
 # %% ../../nbs/objectives/top_losses.ipynb #1036ae2d
 class _Chosen(Corpus):
@@ -36,7 +32,7 @@ class _Chosen(Corpus):
         return [self.chosen]
 
 # %% ../../nbs/objectives/top_losses.ipynb #07be429f
-def _one_draw(learn: "EncoderLearner", like: ShuffledSortedDL, documents: _Chosen, draw: int) -> np.ndarray:
+def _one_draw(learn: OurLearner, like: ShuffledSortedDL, documents: _Chosen, draw: int) -> np.ndarray:
     "The summed loss and the number of targets of each document. The first draw has the masks of `validate`."
     seed = derive(like.seed, "top losses", draw) if draw else like.seed
     dl = like.new(documents, shuffle=False, join=False, seed=seed)
@@ -46,7 +42,7 @@ def _one_draw(learn: "EncoderLearner", like: ShuffledSortedDL, documents: _Chose
 
 # %% ../../nbs/objectives/top_losses.ipynb #d91e5d28
 def _scores(
-    learn: "EncoderLearner", dl: ShuffledSortedDL, store: Store, numbers: np.ndarray, min_targets: int
+    learn: OurLearner, dl: ShuffledSortedDL, store: Store, numbers: np.ndarray, min_targets: int
 ) -> pd.DataFrame:
     tfms = Pipeline([dl.stages.tokenizer, dl.stages.framer, *dl.stages.on_rows])
     sums, wanting = np.zeros((len(numbers), 2)), np.arange(len(numbers))
@@ -68,7 +64,7 @@ def _beginning(store: Store, number: int) -> list[int]:
 
 
 def document_losses(
-    learn: "EncoderLearner", dl: ShuffledSortedDL, k: int | None, largest: bool, min_targets: int
+    learn: OurLearner, dl: ShuffledSortedDL, k: int | None, largest: bool, min_targets: int
 ) -> pd.DataFrame:
     "The `k` documents of `dl` with the `largest` or smallest mean loss."
     if not len(own_loader(dl, "top_losses")):

@@ -8,17 +8,14 @@ __all__ = []
 # %% ../../nbs/runs/applying.ipynb #e42e66f3
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
 
 from fastai.learner import replacing_yield
 
 from fasthugs.errors import FasthugsError
 from fasthugs.model.stock import StockModel
 from fasthugs.runs.settings import RunSettings
+from fasthugs.train.callbacks import OurLearner
 from fasthugs.train.optimizer import AdamW, Muon
-
-if TYPE_CHECKING:
-    from fasthugs.learner.encoder import EncoderLearner
 
 # %% ../../nbs/runs/applying.ipynb #52b4749a
 OPT_FUNCS = {"adamw": AdamW, "muon": Muon}
@@ -40,7 +37,7 @@ def _recomputing(hf_model: StockModel) -> Iterator[None]:
         hf_model.activation_checkpointing_disable()
 
 # %% ../../nbs/runs/applying.ipynb #4a4b8d5c
-def apply_settings(learn: "EncoderLearner", settings: RunSettings, stack: ExitStack) -> None:
+def apply_settings(learn: OurLearner, settings: RunSettings, stack: ExitStack) -> None:
     "Change `learn` as `settings` say, until `stack` is closed."
     if settings.train_mlm_probability:
         stack.enter_context(learn.dls.train.masking_at(settings.train_mlm_probability))

@@ -28,6 +28,7 @@ from ..model.description import checkpoint_files
 from ..options import check_counts
 from .identity import check_same_run, identity_of
 from .reports.results import named_columns
+from .seen import write_seen
 from fasthugs.runs.snapshot import (
     Checkpoint,
     DamagedCheckpointError,
@@ -152,6 +153,8 @@ class Checkpointing(RunCallback):
         learn.live.seconds_to_finish["checkpoint"] = _guessed_save_seconds(learn.model.free_parameters())
         if found := learn.ranks.lead(self._open):  # so the other ranks need not see the folder
             self._resume(*found)
+        elif not learn.ranks.rank:
+            write_seen(learn, self.folder)
         notes = {"columns": named_columns(learn.dls), "max_seq_len": learn.dls.train.max_seq_len}
         self.stock_files = {} if learn.ranks.rank else checkpoint_files(learn.model, notes)
 
@@ -177,6 +180,8 @@ class Checkpointing(RunCallback):
         set_generator_states(saved["generators"], learn.device)
         learn.live.seconds_to_finish |= saved["closing_costs"]
         self.saved_step, learn.live.was_finished = state.step, state.finished
+        if not learn.ranks.rank:
+            write_seen(learn, self.folder)
         if state.finished:
             learn.say(
                 f"The run in {self.folder} is already finished, after {state.step:,} steps; "

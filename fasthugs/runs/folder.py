@@ -9,6 +9,7 @@ __all__ = ['RunFolder']
 from pathlib import Path
 
 from fastai.callback.core import TrainEvalCallback
+from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from fastai.learner import Recorder
 
 from ..adapters import has_adapters
@@ -16,7 +17,7 @@ from ..errors import FasthugsError
 from ..folders import marker, replace_file, write_json
 from ..hub import last_export
 from ..model.description import library_versions
-from ..model.export import check_replaceable
+from ..model.export import check_replaceable, check_unedited
 from .checkpoints import CheckpointFolder
 from .config import EARLIER_TRAINING, config_text, is_plain
 from .reports.log_files import read_metrics
@@ -75,11 +76,15 @@ class RunFolder(RunCallback):
     @property
     def validation_flatters(self) -> bool:
         "Whether the validation figures are a score that has chosen the weights."
-        return self.asked.chooses_by_validation and self.learn.dls.train.is_labelled
+        by_fastai = any(isinstance(cb, EarlyStoppingCallback | SaveModelCallback) for cb in self.learn.cbs)
+        return (self.asked.chooses_by_validation or by_fastai) and self.learn.dls.train.is_labelled
 
     def _check_model(self) -> None:
         if not self.asked.overwrite:
-            check_replaceable(self.folder / "model", ["a run", None], "move it away, or set overwrite (--overwrite)")
+            check_replaceable(
+                self.folder / "model", ["a run", None], mend := "move it away, or set overwrite (--overwrite)"
+            )
+            check_unedited(self.folder / "adapter", "adapter", mend)
 
     def before_fit(self) -> None:
         learn = self.learn
@@ -93,7 +98,8 @@ class RunFolder(RunCallback):
         replace_file(self.folder / "config.yml", config_text(self.resolved))
         export = last_export(self.folder)
         self._write_marker(export if export.get("step", 0) <= learn.state.step else {})  # else being overwritten
-        write_seen(learn, self.folder, self.validation_flatters)
+        if self.validation_flatters:
+            write_seen(learn, self.folder, True)
         if not learn.state.step:
             keep_start(learn, self.folder)
         train = learn.dls.train
@@ -168,7 +174,7 @@ class RunFolder(RunCallback):
                 if has_adapters(learn.hf_model):
                     learn.save_adapter(self.folder / "adapter")
                 self._write_marker(export)
-            if learn.live.was_finished and learn.ranks.rank == 0:  # an earlier release kept no record
-                write_seen(learn, self.folder, self.validation_flatters)
+            if learn.live.was_finished and learn.ranks.rank == 0 and self.validation_flatters:
+                write_seen(learn, self.folder, True)
             ending += f" The model is in {self.folder / 'model'}."
         learn.say(ending if state.finished else f"{ending} Run the same command or cell again to resume.")

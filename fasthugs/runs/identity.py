@@ -10,7 +10,6 @@ import hashlib
 import inspect
 import re
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -24,11 +23,8 @@ from ..errors import FasthugsError
 from ..model.description import fixed_sample
 from ..model.wrapper import WrappedModel
 from ..text.vocabulary.vocab import digest
-from ..train.callbacks import RunCallback
+from ..train.callbacks import OurLearner, RunCallback
 from ..train.objective import Objective
-
-if TYPE_CHECKING:
-    from fasthugs.learner.encoder import EncoderLearner
 
 # %% ../../nbs/runs/identity.ipynb #d9166f67
 def name_of(value: object) -> object:
@@ -147,7 +143,7 @@ def _objective(objective: Objective) -> dict[str, object]:
     }
 
 # %% ../../nbs/runs/identity.ipynb #eb699fc1
-def _training(learn: "EncoderLearner") -> dict[str, object]:
+def _training(learn: OurLearner) -> dict[str, object]:
     def each(name: str) -> object:
         values = [np.asarray(hyper.get(name)).tolist() for hyper in learn.opt.hypers]
         return values if len(set(values)) > 1 else values[0]
@@ -176,7 +172,7 @@ def _training(learn: "EncoderLearner") -> dict[str, object]:
     return settings
 
 
-def identity_of(learn: "EncoderLearner") -> dict[str, object]:
+def identity_of(learn: OurLearner) -> dict[str, object]:
     "The identity of the fit that is starting: every setting that decides its weights, by name."
     return _data(learn.dls) | _model(learn.model) | _objective(learn.objective) | _training(learn)
 

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fasthugs import migrate
 from fasthugs.devices.choice import choose_precision
@@ -20,13 +19,11 @@ from fasthugs.runs.checkpoints import CheckpointFolder, with_its_split
 from fasthugs.runs.planning.finding import found_lr, with_batch_size
 from fasthugs.runs.reports.tracking import saved_settings
 from fasthugs.runs.settings import CONTINUED, FROM_SCRATCH, RunSettings, in_seconds
+from fasthugs.train.callbacks import OurLearner
 from fasthugs.train.recipe import inherited_recipe
 
-if TYPE_CHECKING:
-    from fasthugs.learner.encoder import EncoderLearner
-
 # %% ../../nbs/runs/resolving.ipynb #1a7f8c69
-def _with_defaults(learn: "EncoderLearner", settings: RunSettings) -> RunSettings:
+def _with_defaults(learn: OurLearner, settings: RunSettings) -> RunSettings:
     "`settings` with every default filled in: the objective's, then the learner's, the model's, then ours."
     defaults = {"epochs": 1} | learn.objective.defaults(learn.model, learn.dls)
     if settings.steps or settings.time_limit:
@@ -57,7 +54,7 @@ def _with_defaults(learn: "EncoderLearner", settings: RunSettings) -> RunSetting
     )
 
 # %% ../../nbs/runs/resolving.ipynb #eed9542c
-def _as_it_began(learn: "EncoderLearner", settings: RunSettings, folder: Path) -> RunSettings:
+def _as_it_began(learn: OurLearner, settings: RunSettings, folder: Path) -> RunSettings:
     "Keep an old run's defaults, and any run's batches in a step, which other ranks have to share out anew."
     if migrate.is_old(began := with_its_split(learn, folder)):
         settings = migrate.as_it_began(learn, settings, began, learn.ranks.lead(lambda: saved_settings(folder)))
@@ -68,7 +65,7 @@ def _as_it_began(learn: "EncoderLearner", settings: RunSettings, folder: Path) -
 
 
 def resolved_settings(
-    learn: "EncoderLearner", settings: RunSettings, folder: Path | None, writes: bool = True
+    learn: OurLearner, settings: RunSettings, folder: Path | None, writes: bool = True
 ) -> RunSettings:
     "`settings` with nothing left open, for the run in `folder`. Only if it `writes` is a plot left there."
     settings = _with_defaults(learn, _as_it_began(learn, settings, folder) if folder else settings)
@@ -89,7 +86,7 @@ def _is_same_step(size: int, batches: int, first_step: int) -> bool:
 
 # %% ../../nbs/runs/resolving.ipynb #4cb96fd5
 @contextmanager
-def in_first_batches(learn: "EncoderLearner", settings: RunSettings, folder: Path) -> Iterator[RunSettings]:
+def in_first_batches(learn: OurLearner, settings: RunSettings, folder: Path) -> Iterator[RunSettings]:
     "Give the training loader the batch size that the run in `folder` began with, and yield settings to match."
     train, saved = learn.dls.train, learn.ranks.lead(CheckpointFolder(folder).glance)
     size, name = (train.max_tokens, "max_tokens") if train.max_tokens else (train.bs, "bs")

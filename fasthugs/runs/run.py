@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fastai.callback.core import Callback
 from fastai.callback.progress import ProgressCallback
@@ -42,14 +41,11 @@ from .start import back_to_start
 from .stopping import RunLength, StopOnSignal, ValidateEvery
 from .watching import watched_loaders, watched_probes, watched_sources, with_absolute_paths
 from ..text.randomness import derive
-from ..train.callbacks import Callbacks, RunCallback
+from ..train.callbacks import Callbacks, OurLearner, RunCallback
 from ..train.pruning import MagnitudePruning
 from ..train.recipe import recipe_of_run
 from ..train.schedule import Schedule
 from ..train.stepping import SafeStep, TokenAccumulation
-
-if TYPE_CHECKING:
-    from fasthugs.learner.encoder import EncoderLearner
 
 # %% ../../nbs/runs/run.ipynb #91b96c03
 def _callbacks(
@@ -90,7 +86,7 @@ def _superseded(cbs: list[Callback], ours: list[RunCallback]) -> list[Callback]:
     return [cb for cb in cbs if isinstance(cb, taken_over)]
 
 # %% ../../nbs/runs/run.ipynb #4955adb2
-def run(learn: "EncoderLearner", out: PathLike, settings: RunSettings, cbs: Callbacks = None) -> None:
+def run(learn: OurLearner, out: PathLike, settings: RunSettings, cbs: Callbacks = None) -> None:
     "Start the run in the folder `out`, or resume it if the folder has a checkpoint."
     folder, train = check_ours(out, "run"), own_loader(learn.dls.train, "A run")
     check_ours(folder / "model", "model")

@@ -6,24 +6,27 @@
 __all__ = []
 
 # %% ../../nbs/runs/seen.ipynb #41e661aa
+import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from fastai.data.load import DataLoader
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
+from fasthugs.data.corpus import Corpus
 from fasthugs.data.loader import ShuffledSortedDL
 from fasthugs.data.recipes import options_of, with_loaders
+from fasthugs.devices.ranks import Ranks
 from fasthugs.errors import FasthugsError, first_line, warn
-from fasthugs.folders import PathLike, replacing_file
+from fasthugs.folders import PathLike, built_once, replacing_file
 from fasthugs.hub import run_of
 from fasthugs.text.split import RULE, fingerprints, merged, report_overlap
-
-if TYPE_CHECKING:
-    from fasthugs.learner.encoder import EncoderLearner
+from fasthugs.text.storage.cache import cache_folder
+from fasthugs.text.vocabulary.vocab import digest
+from fasthugs.train.callbacks import OurLearner
 
 # %% ../../nbs/runs/seen.ipynb #abc4a712
 Seen = Mapping[str, np.ndarray]
@@ -43,29 +46,45 @@ def _read(file: Path) -> Seen:
         raise FasthugsError(f"{file} is damaged ({first_line(error)}); delete it.") from error
 
 
+def _in_cache(model: PathLike) -> Path:
+    "Where the record of an export outside a run is kept. The checksums in its marker are its name."
+    folder = Path(model or os.devnull).expanduser()
+    markers = sorted([*folder.glob("fasthugs-model.json"), *folder.glob("member-*/fasthugs-model.json")])
+    return cache_folder() / f"seen-{digest([file.read_text('utf-8') for file in markers])}" / _FILE
+
+
 def seen_by(model: PathLike) -> Seen:
-    "The record of the run that `model` belongs to, or of an ensemble's runs. It is empty for any other model."
-    files = [*run.glob(_FILE), *run.glob(f"seed-*/{_FILE}")] if (run := run_of(model)) else []
+    "The record of an export, or of the run or the ensemble's runs that `model` belongs to. Else it is empty."
+    files = [*run.glob(_FILE), *run.glob(f"seed-*/{_FILE}")] if (run := run_of(model)) else [_in_cache(model)]
     return together(map(_read, files))
 
 
-def _trained_on(dl: ShuffledSortedDL) -> Seen:
+def pass_on(seen: Seen, export: PathLike) -> None:
+    "Make `seen` the record of the model that has just been written to `export`."
+    if any(map(len, seen.values())) and not run_of(export):
+        with suppress(FasthugsError):  # a read-only cache must not cost the export
+            built_once(_in_cache(export), lambda folder: save_file(dict(seen), folder / _FILE))
+
+
+def lacks_record(run: Path) -> bool:
+    return not (run / _FILE).exists()
+
+
+def trained_on(dl: ShuffledSortedDL) -> Seen:
     return {"labelled" if dl.is_labelled else "text": fingerprints(dl.plan.parts)}
 
 
-def seen_by_learner(learn: "EncoderLearner") -> Seen:
-    "What the model of `learn` came with, and what it has been trained on since."
-    stored = learn.ranks.lead(lambda: [seen_by(learn.model.origin.name), seen_by(learn.last_run or "")])
-    has_trained = learn.state.step and isinstance(learn.dls.train, ShuffledSortedDL)
-    return together([*stored, _trained_on(learn.dls.train) if has_trained else {}])
+def seen_by_learner(learn: OurLearner, alone: bool = False) -> Seen:
+    "What the model of `learn` came with, and what it has been trained on since. Set `alone` on only one rank."
+    last_run = learn.last_run if learn.last_run and learn.state.step else ""
+    stored = (Ranks() if alone else learn.ranks).lead(lambda: [seen_by(learn.model.origin.name), seen_by(last_run)])
+    return together([*stored, *map(trained_on, learn.trained_on)])
 
 
-def write_seen(learn: "EncoderLearner", folder: Path, is_chosen_by_validation: bool) -> None:
+def write_seen(learn: OurLearner, folder: Path, is_chosen_by_validation: bool = False) -> None:
     "Add the documents of the run that is starting to its record."
     own = {"validated": fingerprints(learn.dls.valid.plan.parts)} if is_chosen_by_validation else {}
-    record = together(
-        [seen_by(folder if learn.state.step else learn.model.origin.name), _trained_on(learn.dls.train), own]
-    )
+    record = together([seen_by(folder) if learn.state.step else {}, seen_by_learner(learn, alone=True), own])
     left_out = learn.dls.valid.left_out
     with replacing_file(folder / _FILE) as partial:
         save_file({**record, "left out": merged([] if left_out is None else [left_out])}, partial)
@@ -91,14 +110,17 @@ def unseen(dl: ShuffledSortedDL, seen: Seen) -> ShuffledSortedDL:
     return dl
 
 # %% ../../nbs/runs/seen.ipynb #4e631420
-def hold_apart(learn: "EncoderLearner", watched: Iterable[DataLoader], resumed: Path | None) -> None:
+def hold_apart(learn: OurLearner, watched: Iterable[DataLoader], resumed: Path | None) -> None:
     "Give `learn` loaders that train on nothing `watched`. `resumed` is the run's folder, if it has begun before."
     if options_of(learn.dls).allow_overlap or learn.split_rule < RULE:
         return
     train, valid, *others = learn.dls.loaders
-    known = fingerprints([part for dl in watched if isinstance(dl, ShuffledSortedDL) for part in dl.plan.parts])
-    report_overlap(count := train.count_among(known), train.document_count, "training", "watched")
-    train = train.without(known) if count else train
+    own_split = [] if isinstance(train.dataset, Corpus) else [valid]  # a fastai splitter knows nothing of copies
+    for name, loaders in (("validation", own_split), ("watched", watched)):
+        parts = [part for dl in loaders if isinstance(dl, ShuffledSortedDL) for part in dl.plan.parts]
+        count = train.count_among(known := fingerprints(parts, is_held_out=True))
+        report_overlap(count, train.document_count, "training", name)
+        train = train.without(known) if count else train
     trained = "labelled" if valid.is_labelled else "text"
     known = learn.ranks.lead(
         lambda: (
@@ -106,7 +128,8 @@ def hold_apart(learn: "EncoderLearner", watched: Iterable[DataLoader], resumed: 
         )
     )
     if count := valid.count_among(known):
-        learn.say(f"Left {count:,} document(s) out of validation that the starting model was trained on.")
-        valid = valid.without(np.intersect1d(known, fingerprints(valid.plan.parts)))
+        rest = " None is left; to validate, give valid, or that run's own split." * (count == valid.document_count)
+        learn.say(f"Left {count:,} document(s) out of validation that the starting model was trained on.{rest}")
+        valid = valid.without(np.intersect1d(known, fingerprints(valid.plan.parts, is_held_out=True)))
     if train is not learn.dls.train or valid is not learn.dls.valid:
         learn.dls = with_loaders(learn.dls, [train, valid, *others])

@@ -13,7 +13,7 @@ import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -21,9 +21,7 @@ from fasthugs.folders import PathLike, marker, new_folder, write_json
 from fasthugs.hub import checkpoint_at, run_of
 from fasthugs.model.heads import load_with_head
 from fasthugs.runs.checkpoints import KEPT
-
-if TYPE_CHECKING:
-    from fasthugs.learner.encoder import EncoderLearner
+from fasthugs.train.callbacks import OurLearner
 
 # %% ../../nbs/runs/start.ipynb #7f9d169d
 def _meaning(name: PathLike) -> str:
@@ -39,19 +37,22 @@ def _link_or_copy(source: str, target: str) -> None:
     shutil.copy(source, target)
 
 
-def keep_start(learn: "EncoderLearner", folder: Path) -> None:
+def keep_start(learn: OurLearner, folder: Path) -> None:
     "At the first start of the run in `folder`, secure whatever it takes from other runs."
-    origin, start = learn.model.origin, folder / "start"
-    for source in map(Path, (origin.name, *learn.objective.inputs())):
-        if source.parent.name == "checkpoints" and run_of(source):
+    origin, teacher = learn.model.origin, str(learn.objective.config_entries().get("teacher") or "")
+    for name, asked, source in (("start", origin.asked, origin.name), ("teacher", teacher, checkpoint_at(teacher))):
+        if not asked or run_of(source) in (None, folder.resolve()):
+            continue
+        if Path(source).parent.name == "checkpoints":
             with suppress(OSError):  # then nobody can prune it either
-                (source / KEPT).touch()
-    if origin.asked and run_of(origin.name) not in (None, folder.resolve()):
-        with new_folder(start) as partial:
-            ours = shutil.ignore_patterns("state.*", "manifest.json", "fasthugs-*.json", ".*")
-            whole = learn.model.vocab.hub.whole(origin.name)
+                Path(source, KEPT).touch()
+        with new_folder(folder / name) as partial:
+            ours = shutil.ignore_patterns(
+                "state.*", "manifest.json", "fasthugs-model.json", "fasthugs-start.json", ".*"
+            )
+            whole = learn.model.vocab.hub.whole(source)
             shutil.copytree(whole, partial, ignore=ours, copy_function=_link_or_copy, dirs_exist_ok=True)
-            write_json(marker(partial, "start"), {"format": 1, "names": [*map(_meaning, (origin.asked, origin.name))]})
+            write_json(marker(partial, "start"), {"format": 1, "names": [_meaning(asked), _meaning(source)]})
 
 # %% ../../nbs/runs/start.ipynb #ee7770c4
 def _began_from(start: Path, name: PathLike) -> bool:
@@ -59,15 +60,14 @@ def _began_from(start: Path, name: PathLike) -> bool:
     return file.exists() and _meaning(name) in json.loads(file.read_bytes())["names"]
 
 
-def kept_instead(name: str, out: PathLike) -> str:
-    "`name`, or if that is gone, the copy of it that the run or the ensemble in `out` has kept."
-    starts = [Path(out, "start").expanduser(), *Path(out).expanduser().glob("seed-*/start")]
-    kept = [str(start) for start in starts if _began_from(start, name)]
-    return kept[0] if kept and not os.path.exists(checkpoint_at(name)) else name
+def kept_instead(name: str, out: PathLike, role: str = "start") -> str:
+    "`name`, or the copy of it that a run in `out` has kept: of a start if that is gone, and of a teacher always."
+    kept = [str(start) for start in sorted(Path(out).expanduser().rglob(role)) if _began_from(start, name)]
+    return kept[0] if kept and (role == "teacher" or not os.path.exists(checkpoint_at(name))) else name
 
 
 @torch.no_grad()
-def back_to_start(learn: "EncoderLearner", folder: Path, began: dict[str, Any]) -> None:
+def back_to_start(learn: OurLearner, folder: Path, began: dict[str, Any]) -> None:
     "Give `learn` the model that the run with the identity `began` started from, if its parent has moved on."
     model, start = learn.model, folder / "start"
     if began.get("starting weights") in (None, model.origin.start_hash):

@@ -10,7 +10,6 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fastai.data.load import DataLoader
 
@@ -23,9 +22,7 @@ from fasthugs.runs.settings import RunSettings
 from fasthugs.text.reading.columns import Remembered
 from fasthugs.text.reading.files import COMPRESSED_SUFFIXES, expand
 from fasthugs.text.reading.options import ReadOptions
-
-if TYPE_CHECKING:
-    from fasthugs.learner.encoder import EncoderLearner
+from fasthugs.train.callbacks import OurLearner
 
 # %% ../../nbs/runs/watching.ipynb #f8f9053b
 def _stem(path: Path) -> str:
@@ -57,7 +54,7 @@ def watched_sources(watch: object) -> dict[str, object]:
 _OF_A_FILE = ("encoding", "file_format", "header", "quotes")
 
 
-def _readings(learn: "EncoderLearner") -> list[dict[str, object]]:
+def _readings(learn: OurLearner) -> list[dict[str, object]]:
     "The changes to the training data's options that are worth trying on a watched text, smallest first."
     options = options_of(learn.dls)
     defaults = type(options)()
@@ -67,7 +64,7 @@ def _readings(learn: "EncoderLearner") -> list[dict[str, object]]:
     return [{}, *([of_text] if of_text else []), *([unset] if unset != of_text else [])]
 
 
-def _loader(learn: "EncoderLearner", name: str, source: object) -> DataLoader:
+def _loader(learn: OurLearner, name: str, source: object) -> DataLoader:
     for changes in _readings(learn):
         try:
             return learn.test_dl(source, **changes)
@@ -76,7 +73,7 @@ def _loader(learn: "EncoderLearner", name: str, source: object) -> DataLoader:
     raise FasthugsError(f"The watched text {name!r} cannot be used. {last}") from last
 
 
-def watched_loaders(learn: "EncoderLearner", sources: Mapping[str, object]) -> dict[str, DataLoader]:
+def watched_loaders(learn: OurLearner, sources: Mapping[str, object]) -> dict[str, DataLoader]:
     "A loader like the validation set's for each of `sources`. A source that is a loader is used as it is."
     return {
         name: source if isinstance(source, DataLoader) else _loader(learn, name, source)
@@ -97,7 +94,7 @@ def with_absolute_paths(settings: RunSettings) -> RunSettings:
     return replace(settings, **files)
 
 # %% ../../nbs/runs/watching.ipynb #9278767e
-def watched_probes(learn: "EncoderLearner", settings: RunSettings) -> list[Probe]:
+def watched_probes(learn: OurLearner, settings: RunSettings) -> list[Probe]:
     "The probes that `settings` name, with their files read."
     options = options_of(learn.dls)
     text_col = Remembered(options.columns[0]) if len(options.columns) == 1 else None

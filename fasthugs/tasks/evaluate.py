@@ -6,10 +6,11 @@
 __all__ = ['evaluate', 'compare_models']
 
 # %% ../../nbs/tasks/evaluate.ipynb #3e72fbb3
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 from types import NoneType
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 
@@ -18,16 +19,17 @@ from ..data.options import BatchOptions, MaskOptions
 from ..data.recipes import options_of, pop_hub
 from ..errors import FasthugsError, warn
 from ..folders import PathLike
-from ..hub import Hub
+from ..hub import Hub, run_of
 from ..learner.helpers import ValidationBar
 from ..objectives.masked import MLMLearner
 from ..options import takes
-from ..runs.seen import Seen, seen_by, together, unseen
+from ..runs.reports.tracking import saved_settings
+from ..runs.seen import Seen, together, unseen
 from .comparing.characters import CharacterLoss
 from .comparing.figures import Documents, documents_of, figures_of, pseudo_figure
 from .comparing.intervals import with_intervals
 from .comparing.table import as_records, without_intervals
-from .saved import FOR_TRAINING, load_pretrained, remembered_columns, trained_length
+from .saved import FOR_TRAINING, load_pretrained, record_of, remembered_columns, trained_length
 from ..text.reading.documents import Document, ReadingLog
 from ..text.reading.labels import Labels
 from ..text.reading.options import Column, LabelOptions
@@ -67,13 +69,18 @@ def _not_masked() -> FasthugsError:
     return FasthugsError("pseudo needs a masked language model; leave it out for a classifier or a tagger.")
 
 
-def _seen(models: Sequence[PathLike], options: dict[str, Any]) -> Seen:
-    return together([] if options.get("allow_overlap") else map(seen_by, models))
+def _seen(models: Sequence[PathLike], source: object, options: dict[str, Any]) -> Seen:
+    "What `models` have seen. A file that one was trained on is cut as it was then, or no text would be recognised."
+    files = {os.path.abspath(path) for match in matches_in(source) for path in (match, *match.parents)}
+    for saved in map(saved_settings, filter(None, map(run_of, models))):
+        if files.intersection(cast(list, saved.get("data", ()))):
+            options.setdefault("unit", saved.get("unit", "line"))
+    return together([] if options.get("allow_overlap") else map(record_of, models))
 
 
 def _new_documents(documents: Iterable[Document], seen: Seen) -> Iterator[Document]:
     for batch in in_batches(documents):
-        yield from compress(batch, ~among(Keyed.of(batch), seen["text"]))
+        yield from compress(batch, ~among(Keyed.of(batch), seen["text"], is_held_out=True))
 
 
 def _compared(
@@ -84,7 +91,7 @@ def _compared(
     by: Column | None,
     options: dict[str, Any],
 ) -> pd.DataFrame:
-    documents, figures, seen = None, [], _seen(models, options)
+    documents, figures, seen = None, [], _seen(models, source, options)
     if pseudo and not vocabs:
         raise _not_masked()
     for model in models:
@@ -133,8 +140,7 @@ def evaluate(
     if intervals or by is not None:
         [record] = as_records(compare_models([model], source, pseudo=pseudo, intervals=True, by=by, **options))
         return {name: value for name, value in record.items() if name != "model"}
-    matches_in(source)
-    return _plain(model, source, pseudo, _seen([model], options), options)
+    return _plain(model, source, pseudo, _seen([model], source, options), options)
 
 # %% ../../nbs/tasks/evaluate.ipynb #41bc7a27
 @takes(evaluate, BatchOptions, MaskOptions, LabelOptions, Hub, but=FOR_TRAINING)
@@ -151,5 +157,5 @@ def compare_models(models: Sequence[PathLike], source: Any, **options: Any) -> p
         table = _compared(models, vocabs, source, pseudo, by, options)
         return table if intervals else without_intervals(table)
     index = pd.Index(list(map(str, models)), name="model")
-    seen = _seen(models, options)
+    seen = _seen(models, source, options)
     return pd.DataFrame([_plain(model, source, pseudo, seen, options) for model in models], index)

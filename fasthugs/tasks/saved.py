@@ -8,6 +8,7 @@ __all__ = ['load_pretrained', 'load_learner']
 # %% ../../nbs/tasks/saved.ipynb #fcc6e399
 import json
 import shutil
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -23,14 +24,14 @@ from fasthugs import migrate
 from fasthugs.data.factories import MLMDataLoaders
 from fasthugs.data.labelled import ClassifierDataLoaders
 from fasthugs.data.loader import default_length
-from fasthugs.data.options import BatchOptions, ClassifierOptions, MaskOptions
-from fasthugs.data.recipes import NO_SOURCE, pop_hub
+from fasthugs.data.options import BatchOptions, MaskOptions
+from fasthugs.data.recipes import NO_SOURCE, RecipeLoaders, pop_hub, under_first_rule
 from fasthugs.data.tagged import TaggerDataLoaders
 from fasthugs.devices.choice import choose_device
 from fasthugs.devices.placement import MixedPrecision
-from fasthugs.errors import FasthugsError, first_line
+from fasthugs.errors import FasthugsError, FasthugsWarning, first_line, warn
 from fasthugs.folders import PathLike, built_once
-from fasthugs.hub import Hub, is_rotary, notes_in
+from fasthugs.hub import Hub, is_rotary, notes_in, run_of
 from fasthugs.learner.encoder import EncoderLearner
 from fasthugs.learner.lora import add_lora
 from fasthugs.model.description import BASE_FILE, fixed_sample
@@ -41,11 +42,14 @@ from fasthugs.objectives.masked import mlm_learner
 from fasthugs.objectives.masked_model import MaskedHead
 from fasthugs.objectives.tagging import tagger_learner
 from fasthugs.options import check_choice, names, takes
+from fasthugs.runs.reports.tracking import saved_settings
+from fasthugs.runs.seen import Seen, lacks_record, seen_by, together, trained_on
 from fasthugs.runs.snapshot import Checkpoint, distinct_weights, set_weights
 from fasthugs.text.reading.columns import OneOf, Remembered
 from fasthugs.text.reading.labels import Labels
 from fasthugs.text.reading.options import LabelOptions
 from fasthugs.text.reading.tags import Tags
+from fasthugs.text.split import fingerprints
 from fasthugs.text.storage.cache import cache_folder
 from fasthugs.text.vocabulary.vocab import Vocab, digest
 from fasthugs.train.options import PRECISIONS
@@ -116,6 +120,13 @@ def load_learner(fname: Any, cpu: bool = True, pickle_module: Any = migrate.PICK
     return migrate.learner(fastai_learner.load_learner(fname, cpu, pickle_module))
 
 # %% ../../nbs/tasks/saved.ipynb #2d4e46ff
+def _loaders_of(settings: dict, vocab: Vocab) -> RecipeLoaders:
+    is_tagger = vocab.has_model and Tags.in_config(vocab._config)
+    factory = ClassifierDataLoaders if "label_kind" in settings else TaggerDataLoaders if is_tagger else MLMDataLoaders
+    options = {name: settings[name] for name in names(factory.options) if name in settings}
+    return factory.from_files(settings["data"], vocab, device="cpu", **options)
+
+
 def _learner_of(run: Path, hub: Hub) -> EncoderLearner:
     if (run / "model/config.json").exists():
         return load_pretrained(run / "model", "cpu", **vars(hub))
@@ -128,10 +139,7 @@ def _learner_of(run: Path, hub: Hub) -> EncoderLearner:
     vocab = Vocab(tokenizer, hub if tokenizer == settings["model"] else Hub(None, hub.token, hub.trust_remote_code))
     model = {"model": settings["model"], "pretrained": not settings["scratch"], **vars(hub)}
     if is_classifier:  # whose labels only the data name
-        options = {name: settings[name] for name in names(ClassifierOptions) if name in settings}
-        return classifier_learner(
-            ClassifierDataLoaders.from_files(settings["data"], vocab, device="cpu", **options), **model
-        )
+        return classifier_learner(_loaders_of(settings, vocab), **model)
     dls = MLMDataLoaders.from_source(NO_SOURCE, vocab, device="cpu", max_seq_len=settings["max_seq_len"])
     return mlm_learner(dls, **model)
 
@@ -189,3 +197,20 @@ def as_stock_folder(folder: Path, hub: Hub) -> Path:
             ) from error
 
     return built_once(export / "tokenizer_config.json", build).parent
+
+# %% ../../nbs/tasks/saved.ipynb #f1861fb2
+def _seen_again(run: Path) -> Seen:
+    try:
+        with warnings.catch_warnings(action="ignore", category=FasthugsWarning):  # the run has given them
+            train, valid = under_first_rule(_loaders_of(settings := saved_settings(run), Vocab(run))).loaders
+    except (FasthugsError, KeyError):
+        warn(f"{run} is from an earlier release and its data is gone, so texts that it trained on may be scored.")
+        return {}
+    has_chosen = train.is_labelled and settings.get("restore_best")
+    return {**trained_on(train), **({"validated": fingerprints(valid.plan.parts)} if has_chosen else {})}
+
+
+def record_of(model: PathLike) -> Seen:
+    "What `model` has seen, also if it belongs to such a run."
+    configs = [*run.glob("config.yml"), *run.glob("seed-*/config.yml")] if (run := run_of(model)) else []
+    return together([seen_by(model), *map(_seen_again, filter(lacks_record, (file.parent for file in configs)))])

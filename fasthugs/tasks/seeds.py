@@ -34,6 +34,7 @@ from ..runs.checkpoints import CheckpointFolder
 from ..runs.folder import replacing_error
 from ..runs.seen import seen_by, seen_by_learner, together, unseen
 from ..runs.settings import RunSettings
+from ..runs.start import back_to_start
 from .comparing.figures import Documents, figures_of
 from .comparing.intervals import Figures, with_intervals
 from ..text.split import DEFAULT_SHARE
@@ -49,6 +50,8 @@ class RunStoppedError(FasthugsError):
 def _finished_runs(make_learner: Callable[..., Any], dls: Any, out: Path, count: int, **settings: Any) -> Iterator[Any]:
     for seed in range(dls.train.seed, dls.train.seed + count):
         learn, folder = make_learner(reseeded(dls, seed)), out / f"seed-{seed}"
+        first = out / f"seed-{dls.train.seed}"  # all start from the same weights, even if those have moved on
+        back_to_start(learn, first, learn.ranks.lead(CheckpointFolder(first).identity) if folder != first else {})
         check_not_input(out / "model", learn.objective.inputs())
         learn.say(f"Seed {seed - dls.train.seed + 1} of {count}, in {folder}:")
         if not learn.fit_run(folder, **settings).finished:

@@ -28,6 +28,7 @@ from ..hub import Hub, members_of
 from ..model.export import check_replaceable
 from ..model.stock import StockModel
 from ..options import check_counts, from_keywords, names, takes
+from ..runs.seen import pass_on, seen_by
 from ..starts.resizing import depth_of, layers_to_keep, with_layers, with_rows
 from .saved import load_pretrained, remembered_columns
 from ..text.reading.columns import Remembered
@@ -159,5 +160,5 @@ def shrink(
 
     figures = {"before": _figures(large, vocab, row), "after": _figures(small, new_vocab, new_row)}
     wrapped = learn.objective.head.wrap(small, new_vocab, learn.model.origin, fast=True)
-    learn.objective.export(wrapped, learn.dls, out, facts)
+    pass_on(seen_by(model), learn.objective.export(wrapped, learn.dls, out, facts))
     return pd.DataFrame.from_dict(figures, orient="index")

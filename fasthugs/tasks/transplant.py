@@ -27,6 +27,7 @@ from ..model.presets import preset_named
 from ..model.stock import StockModel
 from ..objectives.masked_model import MaskedHead, MaskedModelling, MLMModel
 from ..options import check_choice, check_counts, check_whole, from_keywords, takes
+from ..runs.seen import pass_on, seen_by
 from ..starts.grafting import grafted, logits_and_answers, masked_batches, sampled_rows
 from ..starts.matching import kind_of
 from ..starts.resizing import config_with_ids
@@ -209,10 +210,7 @@ def transplant(
         frequency_loss=frequency_loss,
     )
     facts = {"vocabulary": f"transplanted; {len(match.same):,} of {len(new.pieces):,} entries kept their rows"}
-    save_pretrained(
-        result,
-        out,
-        facts | {"steps since": 0, "written by": "transplant"},
-        min(old.max_length or 10**30, old.tok.model_max_length),
-    )
+    facts |= {"steps since": "0", "written by": "transplant"}
+    longest = min(old.max_length or 10**30, old.tok.model_max_length)
+    pass_on(seen_by(model), save_pretrained(result, out, facts, longest))
     return report

@@ -10,6 +10,7 @@ import hashlib
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -101,8 +102,9 @@ def _second_keys(store: Keyed) -> np.ndarray:
     return np.where(counts[owners] > max(10, len(first) / 10), first, second)
 
 
-def _columns(store: Keyed) -> list[np.ndarray]:
-    return [store.hashes, store.keys[:, 0], *[_second_keys(store)] * (store.keys.shape[1] > 1)]
+def _columns(store: Keyed, is_held_out: bool) -> list[np.ndarray]:
+    seconds = [] if store.keys.shape[1] == 1 else [store.keys[:, 1] if is_held_out else _second_keys(store)]
+    return [store.hashes, store.keys[:, 0], *seconds]
 
 
 def merged(sets: Iterable[np.ndarray]) -> np.ndarray:
@@ -111,16 +113,17 @@ def merged(sets: Iterable[np.ndarray]) -> np.ndarray:
     return np.delete(found, np.flatnonzero(found[1:] == found[:-1]))
 
 
-def fingerprints(parts: Parts) -> np.ndarray:
+def fingerprints(parts: Parts, is_held_out: bool = False) -> np.ndarray:
     "The numbers by which the documents of `parts` are recognised."
-    return merged(column[chosen] for store, chosen in parts for column in _columns(store))
+    return merged(column[chosen] for store, chosen in parts for column in _columns(store, is_held_out))
 
 
-def among(store: Any, known: np.ndarray) -> np.ndarray:
+def among(store: Any, known: np.ndarray, is_held_out: bool = False) -> np.ndarray:
     "Whether each document of `store` shares a text with those that have the fingerprints `known`."
     if not len(known):
         return np.zeros(len(store.hashes), bool)
-    return np.any([known.take(known.searchsorted(column), mode="clip") == column for column in _columns(store)], 0)
+    columns = _columns(store, is_held_out)
+    return np.any([known.take(known.searchsorted(column), mode="clip") == column for column in columns], 0)
 
 # %% ../../nbs/text/split.ipynb #17d2e14a
 def _groups(stores: Sequence[Keyed]) -> np.ndarray:
@@ -171,10 +174,6 @@ def _drawn(groups: np.ndarray, share: float | None, seed: int, classes: sparse.c
     return np.isin(groups, names[held])
 
 # %% ../../nbs/text/split.ipynb #5d79a037
-def _flags(stores: Sequence[Keyed], known: np.ndarray) -> np.ndarray:
-    return np.concatenate([among(store, known) for store in stores])
-
-
 def _by_store(stores: Sequence[Keyed], chosen: np.ndarray) -> Parts:
     "Each store with the numbers of its chosen documents, given a flag for every document of all the stores."
     parts = np.split(chosen, np.cumsum([len(store.hashes) for store in stores])[:-1])
@@ -220,7 +219,8 @@ class Split:
 
     def _leave_out(self, stores: Sequence[Keyed], kept: np.ndarray, named: Parts, side: str, other: str) -> None:
         if stores and named and not self.allow_overlap:
-            shared = kept & _flags(stores, fingerprints(named))
+            known = fingerprints(named, is_held_out=True)
+            shared = kept & np.concatenate([among(store, known) for store in stores])
             report_overlap(int(shared.sum()), int(kept.sum()), side, other)
             kept &= ~shared
 
@@ -253,42 +253,46 @@ class Split:
 
 # %% ../../nbs/text/split.ipynb #8875271a
 _PARTS = {
-    "train": r"train(ing)?",
+    "train": r"train(ing|[-_]?val(id)?|[-_]?dev)?",
     "valid": r"dev(el|elop|elopment)?|val(id|idation)?|eval|testa",
     "test": r"test(b|ing)?",
 }
+_HELD_OUT = re.compile(r"(?i)(^|[/\\])(test|dev|val|valid|validation)([-_]?(data|set))?($|[/\\])")  # even by itself
+_EXTENSIONS = re.compile(r"(\.(?!train|dev|val|test)\w+)+$")  # but eng.train names a part
 FindFiles = Callable[[list[Path]], list[Path]]
 
 
-def _part_named(*names: str) -> str | None:
-    "'train', 'valid' or 'test', from the first of `names` that mentions exactly one part; else None."
-    for name in map(str.lower, names):
-        found = [part for part, words in _PARTS.items() if re.search(rf"(?<![a-z])({words})(set)?(?![a-z])", name)]
-        if len(found) == 1:
-            return found[0]
-    return None
+def _part_named(*names: str) -> tuple[str | None, str]:
+    "'train', 'valid' or 'test' from the first of `names` that mentions exactly one, and the other words of that name."
+    pattern = "|".join(f"(?<![a-z])(?P<{part}>{words})(set)?(?![a-z])" for part, words in _PARTS.items())
+    for name in (re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower() for name in names):
+        if len(found := {part for one in re.finditer(pattern, name) for part in _PARTS if one[part]}) == 1:
+            return found.pop(), re.sub(r"\b(data|set|of)\b|[\W\d]", "", re.sub(pattern, "", name).replace("_", " "))
+    return None, ""
 
 
 def parts_of(source: object, find: FindFiles = find_files) -> dict[str, Any]:
     "The 'train', 'valid' and 'test' sources among some files or in a mapping; empty if it is not in parts."
     if isinstance(source, Mapping):
-        named = {part: source[name] for name in reversed(list(source)) if (part := _part_named(str(name)))}
+        named = {part: source[name] for name in reversed(list(source)) if (part := _part_named(str(name))[0])}
         return named if len(named) > 1 or len(source) == 1 else {}
     matches = [match.absolute() for match in matches_in(source)]
     files = [file for match in matches for file in ([match] if marker(match, "store").exists() else find([match]))]
-    by_part: dict[str | None, list[Path]] = {}
     top = os.path.commonpath(files) if files else ""
-    for file in files:
-        by_part.setdefault(_part_named(*reversed(file.relative_to(top).parts)), []).append(file)
-    others = by_part.pop(None, [])
-    if len(by_part) < 2 or 2 * len(others) > len(files):
+    stems = {file: _EXTENSIONS.sub("", str(file.relative_to(top))) for file in files}
+    found = {file: _part_named(*reversed(Path(stem).parts)) for file, stem in stems.items()}
+    rests = Counter(rest for part, rest in set(found.values()) if part)
+    if max(rests.values(), default=0) < 2 and not any(map(_HELD_OUT.search, stems.values())):
         return {}
-    if others:
+    parts: dict[str | None, list[Path]] = {}
+    for file, (part, _) in found.items():
+        parts.setdefault(part, []).append(file)
+    if None in parts and "train" in parts:
         raise FasthugsError(
-            f"{top} has {' and '.join(map(str, by_part))} files, and {others[0].name} is none of these; name the "
-            "files for training, valid and test, or set parts=False (--no-parts) to train on them all."
+            f"{top} has training and held-out files, and {parts[None][0].name} is neither; name the files for "
+            "training, valid and test, or set parts=False (--no-parts) to train on them all."
         )
-    return {str(part): Paths(found) for part, found in by_part.items()}
+    return {part or "train": Paths(own) for part, own in parts.items()} if len(parts) > 1 else {}
 
 # %% ../../nbs/text/split.ipynb #cbbe2281
 def held_out_part(source: object, part: str, find: FindFiles = find_files) -> Any:

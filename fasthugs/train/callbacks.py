@@ -11,11 +11,17 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fastai.callback.core import Callback
+from fastai.learner import Learner
 
 from .order import Order
 
+# %% ../../nbs/train/callbacks.ipynb #94cacc74
 if TYPE_CHECKING:
     from fasthugs.learner.encoder import EncoderLearner
+
+    OurLearner: TypeAlias = EncoderLearner
+else:
+    OurLearner = Learner
 
 # %% ../../nbs/train/callbacks.ipynb #a93e2cb7
 Callbacks: TypeAlias = Callback | type[Callback] | Sequence[Callback | type[Callback]] | None  # as fastai takes them
@@ -24,7 +30,7 @@ Callbacks: TypeAlias = Callback | type[Callback] | Sequence[Callback | type[Call
 class LoopCallback(Callback):
     "A callback of our learner."
 
-    learn: "EncoderLearner"
+    learn: OurLearner
     is_part_of_step = False  # whether it has to run wherever the gradients are computed
     needs_every_batch = False  # whether each rank has to see all of a validation, not only its share
 

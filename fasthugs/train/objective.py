@@ -21,9 +21,9 @@ from transformers import AutoModelForMaskedLM
 from fasthugs.data.masking import IGNORE
 from fasthugs.errors import FasthugsError
 from fasthugs.folders import PathLike
-from fasthugs.model.deferred import DeferredLogits
 from fasthugs.model.export import save_pretrained
 from fasthugs.model.heads import Head
+from fasthugs.model.kernels import DeferredLogits
 from fasthugs.model.targets import Targets, to_device
 from fasthugs.model.wrapper import WrappedModel
 from fasthugs.train.metrics import MLMLoss, TargetAccuracy

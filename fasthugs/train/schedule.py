@@ -7,15 +7,11 @@ __all__ = ['lr_factor', 'run_fraction', 'Schedule']
 
 # %% ../../nbs/train/schedule.ipynb #df4a0246
 import math
-from typing import TYPE_CHECKING
 
 from ..options import check_choice
-from .callbacks import RunCallback
+from .callbacks import OurLearner, RunCallback
 from .options import SCHEDULES
 from .order import Order
-
-if TYPE_CHECKING:
-    from fasthugs.learner.encoder import EncoderLearner
 
 # %% ../../nbs/train/schedule.ipynb #b6b817cd
 def lr_factor(shape: str, fraction: float, warmup: float = 0.0) -> float:
@@ -27,7 +23,7 @@ def lr_factor(shape: str, fraction: float, warmup: float = 0.0) -> float:
     return factors[shape]
 
 # %% ../../nbs/train/schedule.ipynb #71fd34b2
-def run_fraction(learn: "EncoderLearner", ahead: float = 0) -> float:
+def run_fraction(learn: OurLearner, ahead: float = 0) -> float:
     "The share of the run, or of a plain fit, that is done `ahead` steps from now; the same in every process."
     if not (length := learn.live.length):
         return learn.pct_train + ahead / (learn.n_iter * learn.n_epoch)

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from fasthugs.data.loader import PassBatches
 from fasthugs.errors import printable
-from fasthugs.model.deferred import DeferredLogits
+from fasthugs.model.kernels import DeferredLogits
 from fasthugs.train.objective import Batch
 
 # %% ../../nbs/train/state.ipynb #4582f908

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import gettempdir
 from time import perf_counter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from fastai.data.core import DataLoaders
@@ -39,9 +39,7 @@ from fasthugs.text.reading.documents import Pair, ReadingLog, texts_of
 from fasthugs.text.reading.sources import Paths, matches_in, read_source
 from fasthugs.text.storage.report import report_on
 from fasthugs.text.storage.store import TokenStore, is_store
-
-if TYPE_CHECKING:
-    from fasthugs.learner.encoder import EncoderLearner
+from fasthugs.train.callbacks import OurLearner
 
 # %% ../../../nbs/runs/planning/dry_run.ipynb #4708cf71
 def _texts(dls: DataLoaders) -> Iterator[str]:
@@ -155,7 +153,7 @@ def _forecast(steps: int, per_pass: int, settings: RunSettings, costs: Costs, ch
     return _Forecast(training, validating, (saves + 1 / 3) * checkpoint + _CLOSING_SECONDS, saves)
 
 # %% ../../../nbs/runs/planning/dry_run.ipynb #d3a862c7
-def _probing_seconds(learn: "EncoderLearner", settings: RunSettings) -> float:
+def _probing_seconds(learn: OurLearner, settings: RunSettings) -> float:
     if not (probes := watched_probes(learn, settings)):
         return 0.0
     began = perf_counter()
@@ -163,7 +161,7 @@ def _probing_seconds(learn: "EncoderLearner", settings: RunSettings) -> float:
     return perf_counter() - began
 
 # %% ../../../nbs/runs/planning/dry_run.ipynb #6e8f2af1
-def _report(learn: "EncoderLearner", settings: RunSettings, folder: Path | None) -> DryRunReport:
+def _report(learn: OurLearner, settings: RunSettings, folder: Path | None) -> DryRunReport:
     watched = watched_loaders(learn, watched_sources(settings.watch))
     hold_apart(learn, watched.values(), None)
     remarks, batches = remarks_on(learn.dls), Batches(learn.dls.train)
@@ -210,7 +208,7 @@ def _report(learn: "EncoderLearner", settings: RunSettings, folder: Path | None)
 
 # %% ../../../nbs/runs/planning/dry_run.ipynb #bdc40309
 @takes(RunSettings)
-def dry_run(learn: "EncoderLearner", out: PathLike | None = None, **kwargs: object) -> DryRunReport:
+def dry_run(learn: OurLearner, out: PathLike | None = None, **kwargs: object) -> DryRunReport:
     """Print and return what `learn.fit_run(out, ...)` would take. Nothing is written, and `learn` stays as it is.
 
     >>> dry_run(learn, epochs=3).seconds

@@ -15,7 +15,7 @@ from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -36,11 +36,9 @@ from fasthugs.runs.planning.trial import (
     watching_memory,
 )
 from fasthugs.runs.settings import RunSettings
+from fasthugs.train.callbacks import OurLearner
 from fasthugs.train.metrics import SmoothLoss, TargetMean
 from fasthugs.train.state import LiveState
-
-if TYPE_CHECKING:
-    from fasthugs.learner.encoder import EncoderLearner
 
 # %% ../../../nbs/runs/planning/finding.ipynb #a8e7593b
 def most_rows(cost: Callable[[int], float], wanted: int, room: float, fixed: float) -> int:
@@ -68,7 +66,7 @@ def _alone() -> Iterator[None]:
         os.environ.pop("WORLD_SIZE") if size is None else os.environ.update(WORLD_SIZE=size)
 
 # %% ../../../nbs/runs/planning/finding.ipynb #e1402f31
-def _rows_that_fit(learn: "EncoderLearner", settings: RunSettings, wanted: int) -> int:
+def _rows_that_fit(learn: OurLearner, settings: RunSettings, wanted: int) -> int:
     device, by_length = learn.device, learn.dls.train.plan.order.by_length.astype(np.int64)
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", learn.ranks.size)) if device.type == "cpu" else 1
     gradients = sum(p.nbytes for p in learn.model.parameters() if p.requires_grad)
@@ -102,14 +100,14 @@ def _batch_tokens(dl: ShuffledSortedDL) -> float:
     return row_lengths(dl).sum(dtype=np.int64) / len(dl)
 
 
-def _step_tokens(learn: "EncoderLearner", settings: RunSettings) -> float:
+def _step_tokens(learn: OurLearner, settings: RunSettings) -> float:
     "The tokens that each rank contributes to a step."
     if settings.accumulate_tokens:
         return settings.accumulate_tokens / learn.ranks.size
     return (settings.accumulate or 1) * _batch_tokens(learn.dls.train.new(max_tokens=None))
 
 # %% ../../../nbs/runs/planning/finding.ipynb #d4e5213c
-def _max_tokens(learn: "EncoderLearner", settings: RunSettings, step_tokens: float) -> int:
+def _max_tokens(learn: OurLearner, settings: RunSettings, step_tokens: float) -> int:
     train, ranks = learn.dls.train, learn.ranks
     if learn.device.type == "xla":
         raise FasthugsError("max_tokens 'auto' cannot see the memory of an XLA device; give a number.")
@@ -126,7 +124,7 @@ def _max_tokens(learn: "EncoderLearner", settings: RunSettings, step_tokens: flo
     return max(math.ceil(whole / math.ceil(whole / rows)) * longest, train.max_seq_len)
 
 # %% ../../../nbs/runs/planning/finding.ipynb #c4df7fb5
-def with_batch_size(learn: "EncoderLearner", settings: RunSettings, began: Mapping[str, object]) -> RunSettings:
+def with_batch_size(learn: OurLearner, settings: RunSettings, began: Mapping[str, object]) -> RunSettings:
     "Set the loaders' `max_tokens`, from the identity `began` if any. Returns `settings` with matching accumulation."
     if began and not began.get("max_tokens"):  # it began with `bs`, and stays with that
         return settings
@@ -150,7 +148,7 @@ def _batches(dl: ShuffledSortedDL) -> Iterator[np.ndarray]:
         yield from (order[index] for index in range(len(order)))
 
 
-def _sweep(learn: "EncoderLearner", settings: RunSettings) -> tuple[list[float], list[float]]:
+def _sweep(learn: OurLearner, settings: RunSettings) -> tuple[list[float], list[float]]:
     "The learning rate and the smoothed loss at each optimizer step of `lr_find`."
     train, ranks = learn.dls.train, learn.ranks.size
     batch_tokens = ranks * int(row_lengths(train).sum(dtype=np.int64)) / len(train)
@@ -195,7 +193,7 @@ def _plot(rates: list[float], losses: list[float], chosen: float, path: Path) ->
         figure.savefig(partial, format="png", dpi=120)
 
 # %% ../../../nbs/runs/planning/finding.ipynb #341d5f09
-def found_lr(learn: "EncoderLearner", settings: RunSettings, folder: Path | None) -> float:
+def found_lr(learn: OurLearner, settings: RunSettings, folder: Path | None) -> float:
     "The rate that `lr_find` suggests, the same on all ranks. Its plot goes into the run's `folder`, if one is given."
     learn.say(f"Trying learning rates, in at most {_STEPS} steps that are then undone.")
     rates, losses = _sweep(learn, settings)

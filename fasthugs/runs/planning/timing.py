@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryFile
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -25,13 +24,10 @@ from fasthugs.devices.hogwild import Hogwild
 from fasthugs.folders import writing_to
 from fasthugs.runs.planning.trial import row_lengths, stepping, watching_memory, with_batches
 from fasthugs.runs.settings import RunSettings
-from fasthugs.train.callbacks import LoopCallback
+from fasthugs.train.callbacks import LoopCallback, OurLearner
 from fasthugs.train.order import Order
 from fasthugs.train.schedule import Schedule
 from fasthugs.train.stepping import SafeStep
-
-if TYPE_CHECKING:
-    from fasthugs.learner.encoder import EncoderLearner
 
 # %% ../../../nbs/runs/planning/timing.ipynb #0879a6de
 ROUND = 8  # batches
@@ -107,12 +103,12 @@ class _Stopwatch(LoopCallback):
 _ROUNDS, _ENOUGH_SECONDS = 12, 3.0
 
 
-def _on_each_rank(learn: "EncoderLearner", batches: list[np.ndarray]) -> list[np.ndarray]:
+def _on_each_rank(learn: OurLearner, batches: list[np.ndarray]) -> list[np.ndarray]:
     "Each batch once for every rank, so that all ranks time the same work."
     return [rows for rows in batches for _ in range(learn.ranks.size)]
 
 
-def _validation_seconds(learn: "EncoderLearner", dl: ShuffledSortedDL) -> float:
+def _validation_seconds(learn: OurLearner, dl: ShuffledSortedDL) -> float:
     batches, watch = Batches(dl), _Stopwatch()
     is_short = len(dl) <= 2 * ROUND
     chosen = list(range(len(dl))) if is_short else batches.sample(2)
@@ -144,7 +140,7 @@ class Costs:
     optimizer_bytes: int
 
 
-def measured_costs(learn: "EncoderLearner", settings: RunSettings, held_out: Sequence[ShuffledSortedDL]) -> Costs:
+def measured_costs(learn: OurLearner, settings: RunSettings, held_out: Sequence[ShuffledSortedDL]) -> Costs:
     "Within `left_as_it_was`: time a sample of the run's batches, and of those in `held_out`."
     batches, compiles = Batches(learn.dls.train), settings.compile or learn.device.type == "xla"
     sample, largest = batches.sample(_ROUNDS), [0, int(batches.padded.argmax())]

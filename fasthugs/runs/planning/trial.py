@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import numpy as np
 import psutil
@@ -26,11 +26,8 @@ from fasthugs.runs.applying import apply_settings
 from fasthugs.runs.settings import RunSettings
 from fasthugs.runs.snapshot import seeded
 from fasthugs.text.randomness import derive
-from fasthugs.train.callbacks import LoopCallback, RunCallback
+from fasthugs.train.callbacks import LoopCallback, OurLearner, RunCallback
 from fasthugs.train.stepping import TokenAccumulation
-
-if TYPE_CHECKING:
-    from fasthugs.learner.encoder import EncoderLearner
 
 # %% ../../../nbs/runs/planning/trial.ipynb #7e298c58
 def _is_part_of_the_loop(cb: Callback) -> bool:
@@ -39,7 +36,7 @@ def _is_part_of_the_loop(cb: Callback) -> bool:
 
 
 @contextmanager
-def left_as_it_was(learn: "EncoderLearner") -> Iterator[None]:
+def left_as_it_was(learn: OurLearner) -> Iterator[None]:
     "Lend `learn` out with copies of its loaders, then restore its weights, attributes and the generators."
     tensors = dict((*learn.model.named_parameters(), *learn.model.named_buffers()))
     saved = {name: (tensor.detach().to("cpu", copy=True), tensor.grad) for name, tensor in tensors.items()}
@@ -92,7 +89,7 @@ def row_lengths(dl: ShuffledSortedDL) -> np.ndarray:
 
 # %% ../../../nbs/runs/planning/trial.ipynb #ce981c96
 @contextmanager
-def stepping(learn: "EncoderLearner", settings: RunSettings, batches: Sequence[np.ndarray]) -> Iterator[None]:
+def stepping(learn: OurLearner, settings: RunSettings, batches: Sequence[np.ndarray]) -> Iterator[None]:
     "Within `left_as_it_was`: make a fit go through `batches`, and step as a run with `settings` does."
     with ExitStack() as stack:
         stack.callback(setattr, learn.dls, "loaders", learn.dls.loaders)

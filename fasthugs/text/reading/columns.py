@@ -148,7 +148,8 @@ def _candidates(names: Sequence[object], words: Sequence[float], flat: int) -> l
     if ids := [i for i, name in enumerate(plain) if name in _ID_NAMES and not usual]:
         return ids
     prose = [i for i, count in enumerate(words) if count >= 2 and (i < flat or count == most)]
-    return [i for i in prose if words[i] >= min(6, most / 4) or i in usual]
+    unseen = [i for i in usual if not words[i]]  # its texts may begin further down
+    return [i for i in prose if words[i] >= min(6, most / 4) or i in usual] + unseen
 
 
 def _text_column(names: Sequence[object], columns: Columns, source: str) -> int:

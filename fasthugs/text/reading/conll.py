@@ -53,7 +53,7 @@ def _cutter(sample: Sequence[str]) -> tuple[Callable[[str], list[str]], int]:
 
 # %% ../../../nbs/text/reading/conll.ipynb #e61e1f20
 WORDS = OneOf("tokens", "words", "token", "word", "form", "sentence", "text")
-TAGS = OneOf("ner_tags", "ner_tag", "ner", "tags", "labels", "tag", "label", "upos", "pos_tags", "pos")
+TAGS = OneOf(*"ner_tags ner_tag ner tags labels tag label entities entity upos pos_tags pos".split())
 _CONLL_U = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _NO_WORD = re.compile(r'"?-DOCSTART-|\s*$|""(\s+"")+\s*$')
 

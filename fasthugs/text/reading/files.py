@@ -139,10 +139,12 @@ def reading_from(path: Path) -> Iterator[None]:
 
 # %% ../../../nbs/text/reading/files.ipynb #edb625bc
 _PAPERWORK = re.compile(
-    r"""( (?i:read[-_ ]?me|licen[cs]e)([-_.](en|de|es|fr|ja|pt|ru|zh|EN|CN|zh-CN|MIT|APACHE|CC[-\w.]*?))?
-        | COPYING|COPYRIGHT|NOTICE|AUTHORS|CONTRIBUTORS|CONTRIBUTING|CODE_OF_CONDUCT|CITATION|CHANGELOG|DATASHEET
+    r"""( (?i:read[-_ ]?me|licen[cs]e)([-_.](en|de|es|fr|ja|pt|ru|zh|MIT|APACHE|CC[-\w.]*?))?
+        | (README|LICEN[CS]E|(?i:read[-_]?me)) [-_.] (?!csv|tsv|json|xlsx|parquet) [A-Za-z][-A-Za-z\d]*
+        | (?i:changelog|dataset[-_]card|requirements)
+        | VERSION|COPYING|COPYRIGHT|NOTICE|AUTHORS|CONTRIBUTORS|CONTRIBUTING|CODE_OF_CONDUCT|CITATION|DATASHEET
         | (?i:(md5|sha\d+|check)sums?)
-        ) (?i:\.(txt|text|md|markdown|rst|cff|bib|pdf|html))?
+        ) (?i:\.(txt|text|md|markdown|rst|rtf|cff|bib|pdf|html))?
       | (dataset_infos?|dataset_dict|dataset-metadata|datapackage|croissant)\.json""",
     re.VERBOSE,
 )
@@ -177,7 +179,10 @@ def _files_under(folder: Path) -> Iterator[Path]:
             )
 
 # %% ../../../nbs/text/reading/files.ipynb #951d7c80
-_CODE = re.compile(r"\.(py|ipynb|sh|bat|r|pl|js|css|svg|ya?ml|toml|cfg|ini|lock|bib|cff|md5|sha\d+|pdf)$|^makefile$")
+_NO_CORPUS = re.compile(
+    r"\.(py|ipynb|sh|bat|r|rmd|js|css|sql|svg|ya?ml|toml|cfg|ini|lock|bib|cff|md5|sha\d+|pdf|log|bak|orig|tmp|dvc)$"
+    r"|~$|^(makefile|dockerfile|index\.html|meta(data)?\.xml)$"
+)
 
 
 def _is_data(file: Path) -> bool:
@@ -185,10 +190,10 @@ def _is_data(file: Path) -> bool:
 
 
 def _could_be_corpus(file: Path) -> bool:
-    if file_format(file) or _CODE.search(file.name.lower()) or not file.is_file():
+    if file_format(file) or _NO_CORPUS.search(file.name.lower()) or not file.is_file():
         return False
     with reading_from(file), open_bytes(file) as content:
-        return bool(start := content.read(4096)) and b"\0" not in start
+        return bool(start := content.read(4096)) and (b"\0" not in start or start[:2] in (b"\xff\xfe", b"\xfe\xff"))
 
 
 def _folder_files(folder: Path, is_data: Callable[[Path], bool]) -> list[Path]:
@@ -203,10 +208,10 @@ def _folder_files(folder: Path, is_data: Callable[[Path], bool]) -> list[Path]:
     if doubtful := next(filter(_could_be_corpus, others), None):
         raise FasthugsError(
             f"{doubtful} holds text, but its extension does not say whether it is data; "
-            f"give the pattern '{doubtful.parent}/*' to read it, or '{folder}/**/*{known[0].suffix}' to leave it out."
+            f"give the pattern '{doubtful.parent}/*' to read it, or move it away, or name the files that you want."
         )
     if others:
-        warn(f"Passed over {len(others):,} file(s) that hold no data in {folder}, such as {others[0].name}.")
+        warn(f"Passed over {len(others):,} file(s) that are not read as data in {folder}, such as {others[0].name}.")
     return known
 
 # %% ../../../nbs/text/reading/files.ipynb #1c480d20

@@ -9,10 +9,11 @@ __all__ = []
 import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, groupby, pairwise
+from operator import itemgetter
 from pathlib import Path
 
 from fasthugs.errors import FasthugsError
-from fasthugs.text.reading.columns import is_remembered
+from fasthugs.text.reading.columns import is_remembered, wordiness
 from fasthugs.text.reading.documents import MAX_DOCUMENT_CHARS, Numbered, ReadingLog, Records, too_long
 from fasthugs.text.reading.files import FORMATS, file_format, head_of, open_bytes, read_lines
 from fasthugs.text.reading.json_layouts import json_records, jsonl_records
@@ -123,7 +124,11 @@ def _text_records(path: Path, reading: ReadingLog) -> Iterator[Records | Table]:
     if is_even and (dialect.is_named or (is_asked and len(head) > 1)):
         yield from csv_tables(path, reading)
         return
-    table = "a table; give file_format 'csv' for one of its columns" if is_even and len(head) > 2 else None
+    ends = zip(*(itemgetter(0, -1)(line.strip().split(dialect.separator)) for line in first if line.strip()))
+    has_keys = len(head) > 2 and (
+        dialect.separator == "\t" or any(not any(" " in c or wordiness(c) > 1 for c in end) for end in ends)
+    )
+    table = "a table; give file_format 'csv' for one of its columns" if is_even and has_keys else None
     if doubt := _lookalike(first, options.unit) or table:
         raise FasthugsError(f"{path} looks like {doubt}, or give file_format 'text' to read it as it is.")
     yield _in_units(lines, path, reading)

@@ -154,14 +154,14 @@ def _doubts(names: Sequence[str], kind: str) -> Iterator[tuple[str, str]]:
         is_decimal = ("e" in plain or "." in plain) and _number(name).is_integer()  # but a code such as 007 is not 7
         if (first := spellings.setdefault(f"{_number(name):.15g}" if is_decimal else plain, name)) != name:
             yield name, f"another spelling of {first!r}; spell them alike"
-        if name in ("None", "?", "-", "--", "–", "—", ".") and "+" not in known:
+        if name in ("?", "-", "--", "–", "—", ".") and "+" not in known:
             yield name, "a missing value; empty those cells"
         if words == [name] and len(names) > 2:
             yield name, "a slip among numbers; mend it"
         if re.fullmatch(r"\[.*[, ].*\]" if kind == "class" else r"\[.*\]", name):
             yield name, "a list; give label_kind 'multi'"
         for mark in ",;|" if kind == "class" else "":
-            if mark in name and known & set(map(str.strip, name.split(mark))):
+            if mark in name and (all if mark == "," else any)(part.strip() in known for part in name.split(mark)):
                 yield name, f"several labels; give label_sep {mark!r}"
 
 # %% ../../../nbs/text/reading/labels.ipynb #df73c2eb

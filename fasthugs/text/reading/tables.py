@@ -69,6 +69,15 @@ def is_number(cell: object) -> bool:
     return bool(re.fullmatch(r"[-+−$€£(\s]*\d[-\d.,:/'\s]*(e[-+]?\d+)?[%$€£)\s]*", str(cell)[:100]))
 
 
+def _is_code(cell: str) -> bool:
+    "Whether a cell is a number, a date or an id."
+    return is_number(cell) or (bool(re.search(r"\d", cell)) and len(cell) < 40 and wordiness(cell) < 2 + (":" in cell))
+
+
+def _shape(cell: str) -> str:
+    return re.sub(r"\d+", "0", re.sub(r"[^\W\d_]", "a", cell))
+
+
 def _is_header(first: Cells, below: Sequence[Cells], reading: ReadingLog) -> bool | None:
     names = {i: str(cell).strip() for i, cell in enumerate(first) if filled([cell])}
     is_named = names_a_column(first, reading)
@@ -80,15 +89,21 @@ def _is_header(first: Cells, below: Sequence[Cells], reading: ReadingLog) -> boo
         return False
     if is_counted or (has_text_name(first, reading) and not has_sentence):
         return True
-    above_numbers = [name for name, cells in columns if cells and all(map(is_number, cells))]
-    signs = [is_named, not all(map(is_number, above_numbers))]
-    is_amount = any(is_number(name) and not re.fullmatch(r"(19|20)\d\d", name) for name in above_numbers)
-    if is_amount or any(name in cells for name, cells in columns):
+    coded = [(name, cells) for name, cells in columns if cells and all(map(_is_code, cells))]
+    are_alike = [is_number(name) or _shape(name) in map(_shape, cells) for name, cells in coded]
+    signs = [is_named, not all(are_alike)]
+    is_value = any(is_alike and not re.fullmatch(r"(19|20)\d\d", name) for (name, _), is_alike in zip(coded, are_alike))
+    if is_value or any(name in cells for name, cells in columns):
         return all(signs) or (None if any(signs) else False)
+    asks = any(name[-1] in "?？" and 2 * sum(c[-1] in "?？" for c in cells) < len(cells) for name, cells in columns)
+    if signs[1] or asks:  # a survey's questions are sentences, and names all the same
+        return signs[1] or None
+    by_position = [str(column).isdecimal() for column in (*reading.options.columns, *reading.label_cols)]
     are_words = len(first) > 1 and all(wordiness(name) < 2 for name in names.values())
     above_prose = any(cells and min(map(wordiness, cells)) >= 2 for _, cells in columns)
     above_labels = any(0 < 10 * len(set(cells)) <= len(cells) for _, cells in columns)
-    if any(signs) or (are_words and above_prose) or (above_labels and not has_sentence):
+    are_short = all(wordiness(name) < 4 for name in names.values()) and not has_sentence
+    if is_named or (not any(by_position) and ((are_words and above_prose) or (above_labels and are_short))):
         return True
     return False if has_sentence else None
 
@@ -190,14 +205,19 @@ def _sheets(path: Path) -> dict[str, list[list[object]]]:
 def xlsx_tables(path: Path, reading: ReadingLog) -> Iterator[Table]:
     "The table on each sheet of an Excel workbook that has the text column."
     sheets = _sheets(path)
-    named = [name for name, rows in sheets.items() if has_text_name(rows[top_of(rows, reading)], reading)]
+    tops = {name: rows[top_of(rows, reading)] for name, rows in sheets.items()}
+    by_text = [name for name in sheets if has_text_name(tops[name], ReadingLog(reading.options))]
+    named = by_text or [name for name in sheets if has_text_name(tops[name], reading)]  # a codebook has labels too
     for name, rows in sheets.items():
         if name in named or len(sheets) == 1:
             yield table_of(enumerate(rows, 1), f"{path} (sheet {name!r})", "row", reading)
             continue
         prose = [cells for cells in rows if any(wordiness(cell) >= 3 for cell in cells)]
         is_asked = reading.options.columns and not is_remembered(reading)
-        if not named or (not is_asked and (len(prose) > 3 or sum(filled(cells) > 1 for cells in prose) > 1)):
+        others = [cell for cell in tops[name] if "label" not in str(cell).lower()]
+        is_codebook = len(others) < len(tops[name]) and len(rows) <= 30
+        has_prose = not is_codebook and (len(prose) > 3 or sum(filled(cells) > 1 for cells in prose) > 1)
+        if not named or (not is_asked and (has_prose or (len(rows) > 2 and names_a_column(others, ReadingLog())))):
             raise FasthugsError(
                 f"The sheet {name!r} of {path} lacks the text column; "
                 "give its name as text_col, and every sheet that has it is read."

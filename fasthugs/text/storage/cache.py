@@ -165,7 +165,7 @@ def list_cache(cache_dir: PathLike | None = None) -> list[TokenStore]:
     return stores
 
 
-_ENTRY = re.compile(r"(checkpoints/\.?|\.?(store|keys|dataset|model)-)[0-9a-f]{32}(\.partial|\.old)?")
+_ENTRY = re.compile(r"(checkpoints/\.?|\.?(store|keys|dataset|model|seen)-)[0-9a-f]{32}(\.partial|\.old)?")
 
 
 def size_of(folder: Path) -> int:
