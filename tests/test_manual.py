@@ -44,6 +44,7 @@ MODELS = {
     "distilbert/distilroberta-base": ("roberta", "bpe", "<mask>"),
     "distilbert/distilbert-base-multilingual-cased": ("distilbert", "wordpiece", "[MASK]"),
     "google/bert_uncased_L-2_H-128_A-2": ("bert", "wordpiece", "[MASK]"),
+    "sentence-transformers/all-MiniLM-L6-v2": ("bert", "wordpiece", "[MASK]"),
     # And these are left by a benchmark that takes hours.
     "race/peer-3600-0.002-42": ("bert", "wordpiece", "[MASK]"),
     "race/ours-3600-42": ("bert", "wordpiece", "[MASK]"),
@@ -69,6 +70,7 @@ def files():
         "pairs.jsonl": pairs.drop(columns="text"),
         "blimp.jsonl": pairs.drop(columns="text"),
         "questions.jsonl": held_out.assign(question=held_out.text.str[20:60]),
+        "pubmedqa.jsonl": held_out.assign(question=held_out.text.str[20:60]).rename(columns={"text": "abstract"}),
         "wikipedia.jsonl": general,
         "wikimedia/wikipedia/pt.jsonl": general,  # with the card below, a dataset on the Hub
     }

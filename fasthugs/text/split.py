@@ -52,7 +52,8 @@ def document_hash(document: Document) -> bytes:
     return hashed.digest()[:8]
 
 # %% ../../nbs/text/split.ipynb #135109b0
-_MARKS = re.compile("[\xad\u0300-\u036f\u200b-\u200f\ufeff]")  # accents, and characters that nobody sees
+_MARKS = re.compile("[\x85\xad\u0300-\u036f\u1680\u200b-\u200f\u2028\u2029\ufeff]")  # accents, and what nobody sees
+_SPACES = b" \t\n\v\f\r\x1c\x1d\x1e\x1f"
 _SHORTEST_PARAGRAPH = 16  # characters, not counting spaces
 
 
@@ -60,10 +61,11 @@ def _key(text: str) -> tuple[int, bytes]:
     "The length and the hash of `text` without spaces, case and accents."
     hashed, length = hashlib.sha256(), 0
     for start in range(0, len(text), _HASHED_AT_ONCE):
-        plain = "".join(unicodedata.normalize("NFKD", text[start : start + _HASHED_AT_ONCE]).casefold().split())
-        plain = plain if plain.isascii() else _MARKS.sub("", plain)
-        hashed.update(plain.encode())
-        length += len(plain)
+        plain = text[start : start + _HASHED_AT_ONCE]
+        plain = plain.lower() if plain.isascii() else _MARKS.sub("", unicodedata.normalize("NFKD", plain).casefold())
+        bare = (whole := plain.encode()).translate(None, _SPACES)  # far faster than splitting into words
+        hashed.update(bare)
+        length += len(plain) - len(whole) + len(bare)
     return length, hashed.digest()[:8]
 
 
@@ -159,7 +161,9 @@ DEFAULT_SHARE, _DEFAULT_MOST = 0.05, 5000
 
 def _drawn(groups: np.ndarray, share: float | None, seed: int, classes: sparse.csr_array | None) -> np.ndarray:
     "Whether each document is held out, given its group and its row of `classes`."
-    names, sizes = np.unique(groups, return_counts=True)
+    is_large = classes is None and len(groups) > 10**5  # then only the low draws are worth sorting
+    near = uniform(seed, groups) < max(share or 0, DEFAULT_SHARE) if is_large else np.ones(len(groups), bool)
+    names, sizes = np.unique(groups[near], return_counts=True)
     draws = uniform(seed, names) + (sizes > max(1, len(groups) / 10))
     held = draws < (share or DEFAULT_SHARE)
     if not share and sizes[held].sum() > _DEFAULT_MOST:
@@ -169,9 +173,10 @@ def _drawn(groups: np.ndarray, share: float | None, seed: int, classes: sparse.c
         rows, columns = classes.nonzero()
         entries = np.ones(len(rows), bool), (names.searchsorted(groups[rows]), columns)
         _balance(held, draws, sparse.csr_array(entries, (len(names), classes.shape[1])))
-    if held.all() or (classes is None and not held.any()):
+    if sizes[held].sum() == len(groups) or (classes is None and not held.any()):
         _balance(held, draws, sparse.csr_array(np.ones((len(names), 1), bool)))
-    return np.isin(groups, names[held])
+    near[near] = np.isin(groups[near], names[held])
+    return near
 
 # %% ../../nbs/text/split.ipynb #5d79a037
 def _by_store(stores: Sequence[Keyed], chosen: np.ndarray) -> Parts:
@@ -230,7 +235,8 @@ class Split:
         if share != 0:
             groups = np.arange(len(train), dtype=np.uint64) if self.allow_overlap else _groups(self.stores)
             classes = None if classes is None else classes[train]
-            held[train] = _drawn(groups[train], share, derive(self.seed, purpose), classes)
+            groups = groups[train]
+            held[train] = _drawn(groups, share, derive(self.seed, purpose), classes)
             if not held.any():
                 warn(f"There are too few different documents to spare any for {purpose}; give more, or name a source.")
         train &= ~held
