@@ -7,7 +7,18 @@ import sys
 
 import pytest
 import torch
-from helpers import TEXTS, At, logged, same_weights, tiny_classifier, tiny_dls, tiny_learner, tiny_tagger, weights
+from helpers import (
+    TEXTS,
+    UNSEEN,
+    At,
+    logged,
+    same_weights,
+    tiny_classifier,
+    tiny_dls,
+    tiny_learner,
+    tiny_tagger,
+    weights,
+)
 from test_run_control import Poison
 from transformers import AutoModelForMaskedLM
 
@@ -84,9 +95,9 @@ def test_a_classifier_follows_the_cpus(tok, labelling, prune):
 @pytest.mark.xla
 def test_watching_changes_no_weight(tok):
     plain, learn, on_cpu = (learner(tok, "bert", 0.1, join=True, max_seq_len=12) for _ in range(3))
-    first = on_cpu.test(VARIED[:9])[0]
+    first = on_cpu.test(UNSEEN[:9])[0]
     plain.pretrain("plain", steps=4, eval_every=2, device="xla")
-    state = learn.pretrain("run", steps=4, eval_every=2, device="xla", watch={"other": VARIED[:9]})
+    state = learn.pretrain("run", steps=4, eval_every=2, device="xla", watch={"other": UNSEEN[:9]})
     assert same_weights(weights(plain), weights(learn))
     assert state.first_metrics["valid_loss_other"] == pytest.approx(first, rel=1e-3)
 
