@@ -17,7 +17,7 @@ from .. import lm  # first, so that fastai is imported quietly
 
 # isort: split
 from . import training
-from .settings import Settings, check_dataset_flags, labels_to_write, only, show, with_dataset
+from .settings import Settings, check_dataset_flags, given_paths, labels_to_write, only, show, with_dataset
 from ..data.corpus import stores_of
 from ..data.options import BatchOptions, DataOptions
 from ..errors import FasthugsError, FasthugsWarning
@@ -143,7 +143,7 @@ def tokenizer(settings: Settings) -> None:
     check_not_input(settings["out"], filter(None, [settings["extend"]]))
     check_unedited(Path(settings["out"]).expanduser(), "tokenizer", "give a new folder")
     source, reading, out = Paths(settings["data"]), only(settings, DataOptions), settings["out"]
-    reading |= {"valid": Paths(settings["valid"])} if settings["valid"] else {}
+    reading |= given_paths(settings, "valid")
     if bool(settings["data"]) == bool(settings["words"]) or (settings["words"] and not settings["extend"]):
         raise FasthugsError("The tokenizer's words come from one place; give DATA, or else --words with --extend.")
     if settings["extend"]:

@@ -17,7 +17,7 @@ import torch
 from fastai.data.core import DataLoaders
 
 from .. import lm
-from .settings import Settings, labels_to_write, only, show, with_dataset
+from .settings import Settings, given_paths, labels_to_write, only, show, with_dataset
 from ..data.labelled import LabelledDL
 from ..data.options import DataOptions
 from ..data.tagged import TaggedDL
@@ -77,7 +77,7 @@ def _check(settings: Settings, command: str, folder_kind: str, options: type) ->
 
 # %% ../../nbs/cli/training.ipynb #29f8a327
 def _data_options(settings: Settings, options: type, own_tokenizer: bool = True) -> Settings:
-    held_out = {name: Paths(settings[name]) for name in ("valid", "test") if settings.get(name)}
+    held_out = given_paths(settings, "valid", "test")
     return only(settings, options, Hub) | held_out | {"revision": settings["revision"] if own_tokenizer else None}
 
 
@@ -123,7 +123,7 @@ def _tokenizer_for(settings: Settings, folder_kind: str) -> Any:
             return settings["teacher"]
         with TemporaryDirectory() as scratch:  # for a dry run without a folder
             folder = claim(settings["out"] or scratch, folder_kind)
-            held_out = {name: Paths(settings[name]) for name in ("valid", "watch") if settings[name]}
+            held_out = given_paths(settings, "valid", "watch")
             return run_tokenizer(settings["data"], model, folder, size, **only(settings, SplitOptions) | held_out)
     return settings["tokenizer"] or model
 

@@ -170,6 +170,8 @@ class WindowedDL(SortedDL):
 
     def count_among(self, known: np.ndarray) -> int:
         "How many of the documents share a text with those that have the fingerprints `known`."
+        if not len(known):
+            return 0
         return sum(int(among(store, known, not self.shuffle)[chosen].sum()) for store, chosen in self.plan.parts)
 
     def without(self, known: np.ndarray) -> Any:

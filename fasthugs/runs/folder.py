@@ -81,9 +81,8 @@ class RunFolder(RunCallback):
 
     def _check_model(self) -> None:
         if not self.asked.overwrite:
-            check_replaceable(
-                self.folder / "model", ["a run", None], mend := "move it away, or set overwrite (--overwrite)"
-            )
+            mend = "move it away, or set overwrite (--overwrite)"
+            check_replaceable(self.folder / "model", ["a run", None], mend)
             check_unedited(self.folder / "adapter", "adapter", mend)
 
     def before_fit(self) -> None:

@@ -108,10 +108,8 @@ def _data(dls: DataLoaders) -> dict[str, object]:
     }
 
 # %% ../../nbs/runs/identity.ipynb #1f60fa28
-_CONFIG, _COMPUTES = (
-    "the config's ",
-    r"_eps$|_act$|activation(_function)?$|^rope_|^layer_types|^local_attention|_pooling$",
-)
+_CONFIG = "the config's "
+_COMPUTES = r"_eps$|_act$|activation(_function)?$|^rope_|^layer_types|^local_attention|_pooling$"
 
 
 def _model(model: WrappedModel) -> dict[str, object]:
@@ -196,10 +194,8 @@ def check_same_run(saved: dict[str, object], current: dict[str, object], folder:
     elif "starting model" in changed:
         changed.pop("starting weights", None)  # which would say the same again
     if changed:
-        listed, mend = (
-            ", ".join(_change(name, *pair) for name, pair in changed.items()),
-            "change them back, or use a new folder",
-        )
+        listed = ", ".join(_change(name, *pair) for name, pair in changed.items())
+        mend = "change them back, or use a new folder"
         if "training data" in changed and migrate.is_old(saved):
             mend += migrate.MISREAD
         raise FasthugsError(f"The run in {folder} cannot be resumed, because these changed: {listed}; {mend}.")

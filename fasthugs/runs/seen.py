@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/runs/seen.ipynb #41e661aa
-import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -36,7 +35,8 @@ _FILE, _ENTRIES = "seen.safetensors", ("text", "labelled", "validated")
 def together(records: Iterable[Seen]) -> Seen:
     "What any of `records` has."
     found = list(records)
-    return {name: merged(record[name] for record in found if name in record) for name in _ENTRIES}
+    entries = {name: [record[name] for record in found if len(record.get(name, ()))] for name in _ENTRIES}
+    return {name: sets[0] if len(sets) == 1 else merged(sets) for name, sets in entries.items()}  # each is sorted
 
 
 def _read(file: Path) -> Seen:
@@ -48,13 +48,15 @@ def _read(file: Path) -> Seen:
 
 def _in_cache(model: PathLike) -> Path:
     "Where the record of an export outside a run is kept. The checksums in its marker are its name."
-    folder = Path(model or os.devnull).expanduser()
+    folder = Path(model).expanduser()
     markers = sorted([*folder.glob("fasthugs-model.json"), *folder.glob("member-*/fasthugs-model.json")])
     return cache_folder() / f"seen-{digest([file.read_text('utf-8') for file in markers])}" / _FILE
 
 
 def seen_by(model: PathLike) -> Seen:
     "The record of an export, or of the run or the ensemble's runs that `model` belongs to. Else it is empty."
+    if not model:
+        return together([])
     files = [*run.glob(_FILE), *run.glob(f"seed-*/{_FILE}")] if (run := run_of(model)) else [_in_cache(model)]
     return together(map(_read, files))
 

@@ -263,6 +263,7 @@ _PARTS = {
     "valid": r"dev(el|elop|elopment)?|val(id|idation)?|eval|testa",
     "test": r"test(b|ing)?",
 }
+_PART = re.compile("|".join(f"(?<![a-z])(?P<{part}>{words})(set)?(?![a-z])" for part, words in _PARTS.items()))
 _HELD_OUT = re.compile(r"(?i)(^|[/\\])(test|dev|val|valid|validation)([-_]?(data|set))?($|[/\\])")  # even by itself
 _EXTENSIONS = re.compile(r"(\.(?!train|dev|val|test)\w+)+$")  # but eng.train names a part
 FindFiles = Callable[[list[Path]], list[Path]]
@@ -270,10 +271,9 @@ FindFiles = Callable[[list[Path]], list[Path]]
 
 def _part_named(*names: str) -> tuple[str | None, str]:
     "'train', 'valid' or 'test' from the first of `names` that mentions exactly one, and the other words of that name."
-    pattern = "|".join(f"(?<![a-z])(?P<{part}>{words})(set)?(?![a-z])" for part, words in _PARTS.items())
     for name in (re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower() for name in names):
-        if len(found := {part for one in re.finditer(pattern, name) for part in _PARTS if one[part]}) == 1:
-            return found.pop(), re.sub(r"\b(data|set|of)\b|[\W\d]", "", re.sub(pattern, "", name).replace("_", " "))
+        if len(found := {part for one in _PART.finditer(name) for part in _PARTS if one[part]}) == 1:
+            return found.pop(), re.sub(r"\b(data|set|of)\b|[\W\d]", "", _PART.sub("", name).replace("_", " "))
     return None, ""
 
 

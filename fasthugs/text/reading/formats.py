@@ -101,6 +101,14 @@ def is_json(start: str) -> bool:
     return bool(re.match(r'\s*(\[?\s*\{\s*"[^"\n]*"\s*:|\[\s*"([^"\\\n]|\\.)*"\s*,\s*")', start[:10_000]))
 
 
+def _has_keys(lines: list[str], separator: str) -> bool:
+    "Whether the lines have tabs, or all start or all end with something other than prose, such as an id."
+    ends = zip(*(itemgetter(0, -1)(line.strip().split(separator)) for line in lines if line.strip()))
+    return len(lines) > 2 and (
+        separator == "\t" or any(not any(" " in cell or wordiness(cell) > 1 for cell in end) for end in ends)
+    )
+
+
 def _text_records(path: Path, reading: ReadingLog) -> Iterator[Records | Table]:
     options, rest = reading.options, read_lines(path, reading.options.encoding)
     if options.file_format == "text":
@@ -124,11 +132,8 @@ def _text_records(path: Path, reading: ReadingLog) -> Iterator[Records | Table]:
     if is_even and (dialect.is_named or (is_asked and len(head) > 1)):
         yield from csv_tables(path, reading)
         return
-    ends = zip(*(itemgetter(0, -1)(line.strip().split(dialect.separator)) for line in first if line.strip()))
-    has_keys = len(head) > 2 and (
-        dialect.separator == "\t" or any(not any(" " in c or wordiness(c) > 1 for c in end) for end in ends)
-    )
-    table = "a table; give file_format 'csv' for one of its columns" if is_even and has_keys else None
+    is_table = is_even and _has_keys(first, dialect.separator)
+    table = "a table; give file_format 'csv' for one of its columns" if is_table else None
     if doubt := _lookalike(first, options.unit) or table:
         raise FasthugsError(f"{path} looks like {doubt}, or give file_format 'text' to read it as it is.")
     yield _in_units(lines, path, reading)
