@@ -75,7 +75,7 @@ HERE := PYTHONPATH="$(CURDIR):$$PYTHONPATH" HF_HUB_OFFLINE=1 $(if $(wildcard $(V
 
 test-cuda:
 	$(HERE) -m fasthugs doctor --device $(DEVICE)
-	FASTHUGS_TEST_DEVICE=$(DEVICE) $(HERE) -m pytest -q -m "" -o addopts="" tests/test_on_device.py
+	FASTHUGS_TEST_DEVICE=$(DEVICE) $(HERE) -m pytest -q -m "" -o addopts="" tests/devices/test_on_device.py
 
 bench-cuda:
 	$(HERE) benchmarks/speed.py --device $(DEVICE) --precision bf16 --compile no yes --models bert-base ModernBERT-base $(BENCH_ARGS)

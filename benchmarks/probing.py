@@ -11,9 +11,9 @@ import time
 import torch
 
 from fasthugs.lm import load_pretrained
+from fasthugs.probes.likelihood import Pairs
 from fasthugs.probes.options import ProbeOptions
-from fasthugs.probes.pairs import Pairs
-from fasthugs.text.reading.options import ReadOptions
+from fasthugs.text.options import ReadOptions
 
 
 @torch.inference_mode()

@@ -12,7 +12,7 @@ from common import machine
 from transformers.utils.logging import disable_progress_bar
 
 from fasthugs.lm import MLMDataLoaders, launch, mlm_learner
-from fasthugs.runs.reports.log_files import read_metrics
+from fasthugs.runs.reports.records import read_metrics
 
 
 def train(corpus: str, model: str, out: Path, steps: int, hogwild: int | None = None) -> None:

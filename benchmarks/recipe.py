@@ -16,8 +16,8 @@ from common import machine
 from race import Track, Trial
 
 from fasthugs.lm import PRESETS, Callback
-from fasthugs.train.options import default_lr
-from fasthugs.train.schedule import run_fraction
+from fasthugs.options import default_lr
+from fasthugs.train.stepping import run_fraction
 
 
 def zeroing(*names: str):

@@ -28,8 +28,8 @@ from fasthugs.lm import (
     train_tokenizer,
     transplant,
 )
+from fasthugs.model.attention import Targets
 from fasthugs.model.fitting import vocabulary_weights
-from fasthugs.model.targets import Targets
 
 SMALL, MULTILINGUAL = "google/bert_uncased_L-2_H-128_A-2", "distilbert/distilbert-base-multilingual-cased"
 

@@ -16,8 +16,8 @@ from common import machine
 from seqeval.metrics import f1_score
 
 from fasthugs import lm
-from fasthugs.data.options import TaggerOptions
-from fasthugs.text.reading.sentences import read_sentences
+from fasthugs.jobs.tag.options import TaggerOptions
+from fasthugs.jobs.tag.reading import read_sentences
 
 WARMUP, DECAY, CLIP = 0.06, 0.01, 1.0
 BETAS, EPS = (0.9, 0.98), 1e-6  # those of our AdamW

@@ -8,7 +8,7 @@ from common import PeakMemory, in_fresh_process, machine
 from transformers import ModernBertForMaskedLM
 
 from fasthugs.lm import PRESETS, Batch, train_tokenizer
-from fasthugs.objectives.masked_model import MLMModel
+from fasthugs.model.heads import MLMModel
 from fasthugs.text.sample import python_reference
 from fasthugs.text.vocabulary.vocab import Vocab
 

@@ -12,10 +12,12 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import yaml
+from torch import nn
 from transformers import AutoConfig, PretrainedConfig
 from transformers.utils.logging import set_tqdm_hook
 
@@ -96,6 +98,17 @@ def without_load_report(head_may_differ: bool = False) -> Iterator[None]:
     finally:
         logger.removeFilter(is_other)
 
+# %% ../nbs/hub.ipynb #dfaa8924
+def saved_settings(folder: Path) -> dict[str, object]:
+    "The settings in the `config.yml` of the run in `folder`; empty if that is missing or unreadable."
+    with suppress(OSError, ValueError, TypeError, yaml.YAMLError):
+        return {
+            name: value
+            for name, value in dict(yaml.safe_load((folder / "config.yml").read_bytes())).items()
+            if name != "format"
+        }
+    return {}
+
 # %% ../nbs/hub.ipynb #aaa59db0
 def _is_run(folder: Path) -> bool:
     "Whether `folder` is the folder of a run, or of several, and not itself a model."
@@ -149,6 +162,46 @@ def _is_checkpoint(path: Path) -> bool:
     "Whether `path` is one of the checkpoints that a run saves."
     return all((path / name).is_file() for name in ("manifest.json", "state.json"))
 
+
+def is_partial(path: Path) -> bool:
+    "Whether `path` is a checkpoint that holds only adapters, or only weights."
+    return _is_checkpoint(path) and not (path / "config.json").exists()
+
+
+@contextmanager
+def completing(checkpoint: Path) -> Iterator[None]:
+    "Within the block, an error says what a partial `checkpoint` lacks, and how to get a whole model."
+    holds, mend = (
+        "is from fasthugs 0.1.0 and holds only weights",
+        "resume the run, and give a checkpoint that it then writes",
+    )
+    if (checkpoint / "stock").exists():
+        holds, mend = "holds only the adapters", "finish the run, and give its model/"
+    try:
+        yield
+    except (FasthugsError, OSError) as error:
+        if holds in str(error):
+            raise
+        raise FasthugsError(
+            f"{checkpoint} {holds}, and the rest could not be found through its run ({first_line(error)}); {mend}."
+        ) from error
+
+
+def _described_in(checkpoint: Path, what: str) -> tuple[str, str | None]:
+    "The name and revision of the config or the tokenizer that belongs to a partial `checkpoint`."
+    run = checkpoint.resolve().parents[1]
+    own = (
+        [checkpoint / "stock"]
+        if (checkpoint / "stock").exists()
+        else [run / "model", *[run / what] * (what == "tokenizer")]
+    )
+    for folder in own:
+        if (folder / "tokenizer_config.json").exists():
+            return str(folder), None
+    if len(own) == 1 and own[0].name == "stock" or not (name := (settings := saved_settings(run)).get(what)):
+        raise FasthugsError(f"its {what} was given in Python")
+    return str(name), str(settings["revision"]) if name == settings.get("model") and "revision" in settings else None
+
 # %% ../nbs/hub.ipynb #22d5e28f
 def located(name: str) -> str | None:
     "`name` as an absolute path if it is a folder, and as it is if it is a name on the Hub."
@@ -184,19 +237,16 @@ class Hub:
     token: str | bool | None = field(default=None, repr=False)
     trust_remote_code: bool = False
 
-    def whole(self, name: str) -> str:
-        "`name`, unless it is a checkpoint that transformers could not load; then a folder that completes it."
-        if not _is_checkpoint(path := Path(name)) or (path / "config.json").exists():
-            return name
-        from fasthugs.tasks.saved import as_stock_folder
-
-        return str(as_stock_folder(path, self))
-
     def load(self, auto_class: Any, name: PathLike, what: str, **kwargs: Any) -> Any:
         "`auto_class.from_pretrained(name)`, where `what` names the thing in an error."
         asked, name = os.path.expanduser(name), checkpoint_at(name)
         _check_exists(path := Path(name))
-        is_checkpoint, name = _is_checkpoint(path), self.whole(name)
+        if is_partial(path):
+            with completing(path):
+                name, revision = _described_in(path, what)
+                loaded = replace(self, revision=revision).load(auto_class, name, what, **kwargs)
+            loaded.name_or_path = asked
+            return loaded
         name = next(iter(members_of(name)), name)  # which share a tokenizer and an architecture
         given = {key: value for key, value in vars(self).items() if value is not None}
         try:
@@ -205,7 +255,9 @@ class Hub:
         except Exception as error:  # each file format and HTTP client raises types of its own
             _check_exists(path)
             raise _explain(name, what, error) from error
-        if is_checkpoint and what == "tokenizer":  # its model loads after the tokenizing, when there may be a newer
+        if (
+            _is_checkpoint(path) and what == "tokenizer"
+        ):  # its model loads after the tokenizing, when there may be a newer
             loaded.name_or_path = asked
         return loaded
 
@@ -255,3 +307,15 @@ def lengthen(config: PretrainedConfig, length: int) -> None:
     "Make room in `config` for rows of `length` tokens, if the model has rotary positions."
     if is_rotary(config) and (limit := usable_length(config)) and length > limit:
         config.get_text_config().max_position_embeddings += length - limit
+
+# %% ../nbs/hub.ipynb #a3d67b06
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    class StockModel(PreTrainedModel):
+        @property
+        def base_model(self) -> "StockModel": ...
+        def __getattr__(self, name: str) -> Any: ...
+
+else:
+    StockModel = nn.Module

@@ -29,44 +29,43 @@ from fastai.data.core import Datasets
 from fastai.data.transforms import ColReader, RandomSplitter
 from fastai.text.core import fix_html
 
-from .data.factories import MLMBlock, MLMDataLoaders
-from .data.labelled import ClassifierDataLoaders
 from .data.loader import ShuffledSortedDL
-from .data.tagged import TaggerDataLoaders
 from .data.transforms import AddSpecialTokens, MLMTokenizer, MLMTokensLabels
+from .devices.data_parallel import launch
 from .devices.hogwild import Hogwild
-from .devices.ranks import launch
 from .errors import FasthugsError, FasthugsWarning
-from .learner.building import objective_learner
+from .evaluate.doctor import doctor
+from .evaluate.losses import compare_models, evaluate, pseudo_log_likelihood, pseudo_perplexity
+from .evaluate.probe import probe
+from .evaluate.runs import compare_runs
+from .evaluate.seeds import compare_classifiers, compare_taggers, train_ensemble
+from .evaluate.table import comparison_table
+from .jobs.classify.data import ClassifierDataLoaders
+from .jobs.classify.learner import ClassifierLearner, classifier_learner
+from .jobs.fine_tuning import ClassificationInterpretation
+from .jobs.learner import objective_learner
+from .jobs.mlm.choosing import choose_preset
+from .jobs.mlm.data import MLMBlock, MLMDataLoaders
+from .jobs.mlm.learner import MLMLearner, mlm_learner
+from .jobs.saved import load_learner, load_pretrained
+from .jobs.tag.data import TaggerDataLoaders
+from .jobs.tag.learner import TaggerLearner, tagger_learner
 from .model.heads import Head
 from .model.presets import PRESETS
-from .objectives.classification import ClassifierLearner, classifier_learner
-from .objectives.interpretation import ClassificationInterpretation
-from .objectives.masked import MLMLearner, mlm_learner
-from .objectives.tagging import TaggerLearner, tagger_learner
 from .runs.checkpoints import Checkpointing
 from .runs.reports.logs import RunLog
-from .runs.stopping import RunLength, StopOnSignal, ValidateEvery
-from .tasks.choosing import choose_preset
-from .tasks.comparing.table import comparison_table
-from .tasks.doctor import doctor
-from .tasks.evaluate import compare_models, evaluate
-from .tasks.probe import probe
-from .tasks.runs import compare_runs
-from .tasks.saved import load_learner, load_pretrained
-from .tasks.scores import pseudo_log_likelihood, pseudo_perplexity
-from .tasks.seeds import compare_classifiers, compare_taggers, train_ensemble
-from .tasks.shrink import shrink
-from .tasks.transplant import transplant
+from .runs.stopping import RunLength, StopOnSignal
+from .runs.validation import ValidateEvery
+from .surgery.shrink import shrink
+from .surgery.transplant import transplant
 from .text.reading.sources import read_documents
 from .text.storage.cache import clear_cache, list_cache, prepare
-from .text.vocabulary.extend import extend_tokenizer
+from .text.vocabulary.editing import extend_tokenizer
 from .text.vocabulary.new_tokenizer import train_tokenizer
 from .train.objective import Batch, Objective, Output
 from .train.pruning import MagnitudePruning
-from .train.schedule import Schedule
 from .train.state import TrainingState
-from .train.stepping import SafeStep, TokenAccumulation
+from .train.stepping import SafeStep, Schedule, TokenAccumulation
 
 # %% ../nbs/lm.ipynb #e05fe9b8
 _all_ = [

@@ -20,6 +20,7 @@ from fasthugs.text.sample import python_reference
 from fasthugs.train.optimizer import AdamW
 
 TEXTS, UNSEEN = python_reference()[:120], python_reference()[120:160]
+ROOT = Path(__file__).parents[1]
 _SIZES = {
     "hidden_size": 16,
     "num_hidden_layers": 2,

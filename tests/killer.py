@@ -14,7 +14,7 @@ from transformers import BertForMaskedLM, BertTokenizer  # noqa: F401
 from fasthugs.cli import commands  # noqa: F401
 from fasthugs.cli.main import main
 from fasthugs.runs import checkpoints, snapshot
-from fasthugs.runs.reports import log_files
+from fasthugs.runs.reports import records as log_files
 from fasthugs.train.optimizer import AdamW
 
 

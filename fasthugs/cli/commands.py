@@ -17,23 +17,24 @@ from .. import lm  # first, so that fastai is imported quietly
 
 # isort: split
 from . import training
+from .demo import demo as run_demo
 from .settings import Settings, check_dataset_flags, given_paths, labels_to_write, only, show, with_dataset
 from ..data.corpus import stores_of
 from ..data.options import BatchOptions, DataOptions
 from ..errors import FasthugsError, FasthugsWarning
+from ..evaluate.runs import compared, side_by_side
+from ..evaluate.seeds import RunStoppedError
+from ..evaluate.table import as_records
 from ..folders import check_not_input, check_ours, check_writable
 from ..hub import Hub
+from ..jobs.classify.options import LabelOptions
+from ..jobs.tag.options import TagOptions
 from ..model.export import check_unedited
-from ..tasks.comparing.table import as_records
-from ..tasks.demo import demo as run_demo
-from ..tasks.runs import compared, side_by_side
-from ..tasks.seeds import RunStoppedError
+from ..text.options import ReadOptions
 from ..text.reading.documents import texts_of
 from ..text.reading.files import find_files
-from ..text.reading.options import LabelOptions, ReadOptions, TagOptions
 from ..text.reading.sources import Paths, matches_in
-from ..text.storage.cache import cache_folder, size_of
-from ..text.storage.hub_datasets import list_datasets
+from ..text.storage.cache import cache_folder, list_datasets, size_of
 from ..text.storage.report import report_on
 from ..text.storage.store import is_store
 from ..text.vocabulary.new_tokenizer import save_tokenizer

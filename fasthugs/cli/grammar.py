@@ -9,12 +9,13 @@ __all__ = []
 from collections.abc import Callable
 
 from fasthugs.cli.flags import Flags
-from fasthugs.data.options import BatchOptions, ClassifierOptions, DataOptions, MaskOptions, TaggerOptions
+from fasthugs.data.options import BatchOptions, DataOptions, MaskOptions
+from fasthugs.jobs.classify.options import ClassifierOptions, LabelOptions
+from fasthugs.jobs.tag.options import TaggerOptions, TagOptions
 from fasthugs.options import names
 from fasthugs.probes.options import ProbeOptions
 from fasthugs.runs.settings import RunSettings
-from fasthugs.text.reading.options import LabelOptions, ReadOptions, TagOptions
-from fasthugs.text.split_options import SplitOptions
+from fasthugs.text.options import ReadOptions, SplitOptions
 
 # %% ../../nbs/cli/grammar.ipynb #f051a524
 Declaration = Callable[[Flags], None]

@@ -12,8 +12,8 @@ from io import TextIOWrapper
 from typing import Any
 
 from fasthugs import __version__
+from fasthugs.console import silence
 from fasthugs.errors import FasthugsError, FasthugsWarning, printable, suggestion
-from fasthugs.signals import silence
 
 # %% ../../nbs/cli/main.ipynb #46cbe98b
 import argparse

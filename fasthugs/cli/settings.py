@@ -14,7 +14,7 @@ from fasthugs.cli.flags import as_flag
 from fasthugs.errors import FasthugsError, MissingFileError, printable
 from fasthugs.options import names
 from fasthugs.text.reading.sources import Paths
-from fasthugs.text.storage.hub_datasets import HubSplit, fetched
+from fasthugs.text.storage.cache import HubSplit, fetched
 
 # %% ../../nbs/cli/settings.ipynb #db408316
 Settings = dict[str, Any]

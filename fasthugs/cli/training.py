@@ -18,38 +18,35 @@ from fastai.data.core import DataLoaders
 
 from .. import lm
 from .settings import Settings, given_paths, labels_to_write, only, show, with_dataset
-from ..data.labelled import LabelledDL
+from ..console import EXIT_CODES
 from ..data.options import DataOptions
-from ..data.tagged import TaggedDL
 from ..devices.choice import choose_device
-from ..devices.ranks import current_ranks
-from ..errors import FasthugsError
+from ..errors import FasthugsError, is_leader
+from ..evaluate.figures import Documents, figures_of
+from ..evaluate.intervals import with_intervals
+from ..evaluate.seeds import scored_loader, with_test_set
 from ..folders import check_not_input, check_ours, claim
 from ..hub import Hub, checkpoint_at
-from ..learner.encoder import EncoderLearner
-from ..learner.lora import check_lora
-from ..model.loading import module_files
+from ..jobs.classify.data import LabelledDL
+from ..jobs.learner import EncoderLearner
+from ..jobs.mlm.choosing import choose_preset, lacks_tokenizer, run_tokenizer, with_preset_sizes
+from ..jobs.mlm.distilling import Distillation, masked_objective
+from ..jobs.mlm.learner import embedder_error
+from ..jobs.tag.data import TaggedDL
+from ..model.description import earlier_sizes
+from ..model.lora import check_lora
+from ..model.origin import module_files
 from ..model.presets import preset_named
-from ..objectives.distilled import Distillation, masked_objective
-from ..objectives.masked import embedder_error
-from ..options import check_counts, check_whole
-from ..rank import is_leader
+from ..options import RECIPES, check_counts, check_whole
 from ..runs.checkpoints import CheckpointFolder
+from ..runs.folder import kept_instead
 from ..runs.planning.dry_run import dry_run
 from ..runs.settings import RunSettings
-from ..runs.start import kept_instead
-from ..signals import EXIT_CODES
-from ..tasks.choosing import choose_preset, lacks_tokenizer, run_tokenizer, with_preset_sizes
-from ..tasks.comparing.figures import Documents, figures_of
-from ..tasks.comparing.intervals import with_intervals
-from ..tasks.seeds import scored_loader, with_test_set
-from ..text.reading.options import ReadOptions
+from ..text.options import ReadOptions, SplitOptions
 from ..text.reading.sources import Paths, matches_in
-from ..text.split_options import SplitOptions
 from ..text.vocabulary.vocab import Vocab
 from ..text.writing import write_table
-from ..train.options import RECIPES
-from ..train.recipe import earlier_sizes
+from ..train.placement import current_ranks
 
 # %% ../../nbs/cli/training.ipynb #b9c4ce14
 def exit_code(stop_reason: str | None) -> int:

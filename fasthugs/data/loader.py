@@ -31,9 +31,9 @@ from .windows import Rows
 from .workers import is_spawned, made_by_workers
 from ..errors import FasthugsError
 from ..options import check_counts
+from ..text.options import DEFAULT_SEED
 from ..text.randomness import content_keys, derive, random_bits
 from ..text.split import among, merged
-from ..text.split_options import DEFAULT_SEED
 from ..text.vocabulary.ragged import Ragged
 from ..text.vocabulary.vocab import Vocab
 from ..text.vocabulary.words import MAX_WORD_TOKENS
@@ -290,7 +290,7 @@ class ShuffledSortedDL(WindowedDL):
 
     def __iter__(self) -> Iterator[Tensors]:
         batches = self.preview_pass().starting_at(0)
-        if self.device is None or self.device.type in ("cpu", "xla"):  # looking must not start XLA's runtime
+        if self.device is None or self.device.type not in ("cuda", "mps"):  # looking must not start a lazy runtime
             return batches
         return (to_device(batch, self.device) for batch in batches)
 
@@ -375,8 +375,13 @@ class ShuffledSortedDL(WindowedDL):
         return shown(MaskedRows.of(self.vocab, b[0][:max_n], b[1][:max_n], trunc_at=trunc_at), show)
 
 # %% ../../nbs/data/loader.ipynb #48bb2b41
+def own_loaders(*loaders: object) -> list[ShuffledSortedDL]:
+    "Those of `loaders` that are a `ShuffledSortedDL`. A plain fit also takes any other, but knows nothing of its rows."
+    return [dl for dl in loaders if isinstance(dl, ShuffledSortedDL)]
+
+
 def own_loader(dl: object, needed_by: str) -> ShuffledSortedDL:
     "`dl`, if it is a `ShuffledSortedDL`."
-    if not isinstance(dl, ShuffledSortedDL):
+    if not (own := own_loaders(dl)):
         raise FasthugsError(f"{needed_by} needs ShuffledSortedDL; build the loaders with dl_type=ShuffledSortedDL.")
-    return dl
+    return own[0]

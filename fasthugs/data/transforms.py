@@ -20,9 +20,9 @@ from torch import Tensor
 from .masking import IGNORE, STRATEGIES, Draw, hide, scored_targets
 from .options import MaskOptions
 from ..errors import FasthugsError
+from ..text.options import DEFAULT_SEED
 from ..text.randomness import content_keys
 from ..text.reading.documents import Pair, as_document
-from ..text.split_options import DEFAULT_SEED
 from ..text.vocabulary.ragged import NO_PAIR, Ragged
 from ..text.vocabulary.vocab import TokenizerSource, Vocab
 from ..text.vocabulary.words import WordFinder

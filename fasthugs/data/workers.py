@@ -17,7 +17,7 @@ import torch
 from fastai.data.load import DataLoader
 from fastcore.imports import noop
 
-from fasthugs.signals import leave_signals_to_parent
+from fasthugs.console import leave_signals_to_parent
 
 # %% ../../nbs/data/workers.ipynb #3a143fee
 class _Orders:

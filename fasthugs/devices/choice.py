@@ -6,14 +6,20 @@
 __all__ = ['choose_device', 'choose_precision']
 
 # %% ../../nbs/devices/choice.ipynb #4349c9b8
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
 import torch
 from fastai.torch_core import default_device
 
 from .data_parallel import DataParallel
-from .placement import OneDevice, Placement
-from .ranks import current_ranks
 from .xla import XlaSteps, check_installation
 from ..errors import FasthugsError
+from ..train.placement import OneDevice, Placement, current_ranks
 
 # %% ../../nbs/devices/choice.ipynb #51acf265
 def choose_device(device: str | torch.device | None = "auto") -> torch.device:
@@ -43,3 +49,70 @@ def placement_for(device: torch.device) -> type[Placement]:
 def choose_precision(device: torch.device) -> str:
     "The default precision on `device`: mixed on CUDA and TPUs, where it always pays, and otherwise fp32."
     return placement_for(device).default_precision(device)
+
+# %% ../../nbs/devices/choice.ipynb #3aa6dfd7
+_CGROUP_FILES = {  # for cgroups v2 and v1: the limit, the use, and the entry of memory.stat for cached files
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+def _room_in_cgroups(own: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:
+    "The bytes left under each memory limit that applies to this process."
+    for line in own.read_text().splitlines() if own.exists() else ():
+        _, controller, group = line.split(":", 2)
+        for level in (Path(group), *Path(group).parents) if controller in _CGROUP_FILES else ():
+            folder, (limit, used, cached) = root / controller / level.relative_to("/"), _CGROUP_FILES[controller]
+            with suppress(OSError, ValueError):  # a level that is hidden, or whose limit is "max"
+                stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield int((folder / limit).read_text()) - int((folder / used).read_text()) + int(stat.get(cached, 0))
+
+# %% ../../nbs/devices/choice.ipynb #2d46f7dc
+def free_memory(device: torch.device) -> int:
+    "The bytes that this process could still take on `device`."
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    on_host = min([psutil.virtual_memory().available, *_room_in_cgroups()])
+    if device.type == "mps":
+        return min(on_host, torch.mps.recommended_max_memory() - used_memory(device))
+    return on_host
+
+
+def used_memory(device: torch.device) -> int:
+    "The bytes that this process holds on `device`, not counting mapped files such as token stores."
+    if device.type == "cuda":
+        return torch.cuda.memory_reserved(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
+
+# %% ../../nbs/devices/choice.ipynb #11c741eb
+@dataclass
+class Peak:
+    "The most that `used_memory` has been."
+
+    bytes: int
+
+
+@contextmanager
+def watching_memory(device: torch.device) -> Iterator[Peak]:
+    "Measure the peak memory within the block. Read the result after the block has ended."
+    peak, done = Peak(used_memory(device)), threading.Event()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        yield peak
+        peak.bytes = torch.cuda.max_memory_reserved(device)
+        return
+
+    def watch() -> None:
+        while not done.wait(0.003):
+            peak.bytes = max(peak.bytes, used_memory(device))
+
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        watcher.join()

@@ -15,18 +15,19 @@ from multiprocessing.process import BaseProcess
 import torch
 from fastai.callback.core import CancelBatchException
 
-from ..data.loader import ShuffledSortedDL
-from .placement import Placement
+from ..console import leave_signals_to_parent
+from ..data.loader import own_loaders
 from ..errors import FasthugsError
 from ..options import check_counts
-from ..signals import leave_signals_to_parent
 from ..text.randomness import derive
-from ..train.callbacks import LoopCallback, OurLearner, RunCallback
+from ..train.learner import ObjectiveLearner
 from ..train.optimizer import AdamW
 from ..train.order import Order
+from ..train.placement import Placement
+from ..train.state import LoopCallback, RunCallback
 
 # %% ../../nbs/devices/hogwild.ipynb #27099131
-def _work(learn: OurLearner, pipe: Connection, inherited: list[Connection], seed: int) -> None:
+def _work(learn: ObjectiveLearner, pipe: Connection, inherited: list[Connection], seed: int) -> None:
     "Train on the batches that the parent names, until it hangs up."
     for other in inherited:
         other.close()
@@ -62,8 +63,7 @@ class Hogwild(Placement, RunCallback):
         needs = {
             "one process on the CPU": learn.device.type == "cpu" and learn.ranks.size == 1,
             "a system with fork": "fork" in multiprocessing.get_all_start_methods(),
-            "the default optimizer and loader": isinstance(learn.opt, AdamW)
-            and isinstance(learn.dls.train, ShuffledSortedDL),
+            "the default optimizer and loader": isinstance(learn.opt, AdamW) and own_loaders(learn.dls.train),
             **{f"a run without {editor}": False for editor in learn.live.weight_editors},
             "a step for each batch": not accumulation or (accumulation.batches == 1 and not accumulation.tokens),
             "whole batches": getattr(learn.dls.train, "parts", 1) == 1,

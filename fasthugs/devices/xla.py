@@ -23,16 +23,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fasthugs.data.loader import ShuffledSortedDL, own_loader
-from fasthugs.data.masking import IGNORE
-from fasthugs.devices.placement import Placement
-from fasthugs.errors import FasthugsError, first_line
-from fasthugs.model.stock import StockModel
-from fasthugs.model.targets import Targets
-from fasthugs.text.randomness import derive
-from fasthugs.train.callbacks import LoopCallback
-from fasthugs.train.objective import Batch
-from fasthugs.train.order import Order
+from ..data.loader import ShuffledSortedDL, own_loader, own_loaders
+from ..data.masking import IGNORE
+from ..errors import FasthugsError, first_line
+from ..hub import StockModel
+from ..model.attention import Targets
+from ..text.randomness import derive
+from ..train.objective import Batch
+from ..train.order import Order
+from ..train.placement import Placement
+from ..train.state import LoopCallback
 
 # %% ../../nbs/devices/xla.ipynb #59adac9d
 _INSTALL = "install matching versions with `pip install torch==2.9.1 torchvision==0.24.1 'torch_xla[tpu]==2.9.0'`"
@@ -125,7 +125,7 @@ def in_static_shape(batch: Batch, rows: int, length: int, slots: int, pad_id: in
     filling = math.nan if batch.answers.is_floating_point() else IGNORE
     answers = batch.answers.new_full((rows * slots, *batch.answers.shape[1:]), filling)
     answers[used // had_slots * slots + used % had_slots] = batch.answers
-    return replace(batch, ids=ids, targets=Targets.in_every_slot(columns, length), answers=answers)
+    return replace(batch, ids=ids, targets=Targets.in_every_slot(columns, length, batch.targets.pairs), answers=answers)
 
 # %% ../../nbs/devices/xla.ipynb #c7607ffb
 _LOSSES_ON_THE_DEVICE = 10
@@ -146,10 +146,11 @@ class XlaAfterRecorder(LoopCallback):
 class XlaSteps(Placement):
     "Pads and shards batches, and tells XLA where a step ends. A learner on the device 'xla' adds it by itself."
 
-    order, helpers = Order.XLA_STEP, (XlaAfterRecorder,)
+    order, helpers, compiles = Order.XLA_STEP, (XlaAfterRecorder,), True
     lacks = {
         "fp16": "XLA has no fp16 training; use bf16.",
         "gradient_checkpointing": "gradient_checkpointing does not work on XLA; lower bs and raise accumulate instead.",
+        "measuring memory": "max_tokens 'auto' cannot see the memory of an XLA device; give a number.",
         "compile": "XLA compiles by itself; leave compile off.",
         "probes": "XLA would compile anew for each of a probe's batches; run `fasthugs probe` on the checkpoints.",
     }
@@ -162,6 +163,10 @@ class XlaSteps(Placement):
     @staticmethod
     def default_precision(device: torch.device) -> str:
         return "bf16" if start_xla().kind == "TPU" else "fp32"
+
+    @property
+    def has_fast_bf16(self) -> bool:
+        return True
 
     def move_module(self, module: nn.Module) -> None:
         if all(p.device.type == "xla" for p in module.parameters()):
@@ -199,7 +204,7 @@ class XlaSteps(Placement):
 
     def move_batch(self, batch: Batch) -> Batch:
         learn, xla = self.learn, start_xla()
-        dl = own_loader(learn.dl if isinstance(learn.dl, ShuffledSortedDL) else learn.dls.valid, "XLA")
+        dl = own_loader(learn.dl if own_loaders(learn.dl) else learn.dls.valid, "XLA")
         rows, length, slots = static_shape(dl, len(batch.ids), batch.ids.shape[1], xla.devices)
         if batch.targets.columns.shape[1] > slots:  # the objective, or a callback, scores more than the loader does
             slots = length

@@ -19,16 +19,18 @@ import torch
 import yaml
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
+from transformers import PretrainedConfig
 from transformers.dynamic_module_utils import custom_object_save
 
-from fasthugs import __version__
-from fasthugs.adapters import has_adapters
-from fasthugs.folders import writing_to
-from fasthugs.hub import NOTES_KEY, located, notes_in
-from fasthugs.model.wrapper import WrappedModel
-from fasthugs.portable import add_older_keys, write_tokenizer
-from fasthugs.text.vocabulary.extend import EXTENSION_KEY
-from fasthugs.text.vocabulary.vocab import digest
+from .. import __version__
+from ..errors import warn
+from ..folders import write_json, writing_to
+from ..hub import NOTES_KEY, located, notes_in
+from .lora import has_adapters
+from .wrapper import WrappedModel
+from ..text.vocabulary.editing import EXTENSION_KEY
+from ..text.vocabulary.new_tokenizer import write_tokenizer
+from ..text.vocabulary.vocab import digest
 
 # %% ../../nbs/model/description.ipynb #44c6c753
 def library_versions() -> dict[str, str]:
@@ -155,6 +157,29 @@ def notes_for(model: WrappedModel, notes: Mapping[str, object]) -> dict[str, obj
     kept["max_seq_len"] = model.trained_length or model.origin.pretrained and earlier.get("max_seq_len")
     return {NOTES_KEY: {name: value for name, value in (kept | dict(notes)).items() if value}}
 
+# %% ../../nbs/model/description.ipynb #19f35530
+def _modernbert_keys(config: PretrainedConfig) -> dict[str, float | None]:
+    "ModernBERT's layer pattern and rotary settings, under the names that transformers 4 reads."
+    rope, is_global = config.rope_parameters, [kind == "full_attention" for kind in config.layer_types]
+    periods = range(1, len(is_global) + 1)
+    period = next((n for n in periods if is_global == [i % n == 0 for i in range(len(is_global))]), None)
+    if not period or any(each.get("rope_type", "default") != "default" for each in rope.values()):
+        period = None
+        warn("Only transformers 5 knows this ModernBERT's layer pattern or rotary scaling; load the export with that.")
+    return {
+        "global_attn_every_n_layers": period,
+        "global_rope_theta": float(rope["full_attention"]["rope_theta"]),
+        "local_rope_theta": float(rope["sliding_attention"]["rope_theta"]),
+    }
+
+
+def add_older_keys(config: PretrainedConfig, folder: Path, **changes: object) -> None:
+    "Add to the saved `config` in `folder` what transformers 4 needs, and any `changes`."
+    saved = json.loads((folder / "config.json").read_bytes())
+    if config.model_type == "modernbert":
+        saved |= _modernbert_keys(config)
+    write_json(folder / "config.json", saved | changes)
+
 # %% ../../nbs/model/description.ipynb #103eae7f
 def description(model: WrappedModel, notes: Mapping[str, object]) -> dict[str, bytes]:
     "The content of every file in the model's folder except the weights, by its path."
@@ -192,3 +217,40 @@ def checkpoint_files(model: WrappedModel, notes: Mapping[str, object]) -> dict[s
     }
     files = description(model, notes) if model.lora else {}
     return {f"stock/{name}": content for name, content in files.items()} | {BASE_FILE: json.dumps(base).encode()}
+
+# %% ../../nbs/model/description.ipynb #0853c775
+Recipe = dict[str, object]
+
+STEPPING = ("optimizer", "lr", "wd", "schedule", "warmup", "train_mlm_probability")
+
+SIZES = ("max_seq_len", "bs", "max_tokens")  # which belong to the loaders
+
+
+def recipe_of_run(resolved: Mapping[str, object]) -> Recipe:
+    "The recipe of the run that has the `resolved` settings."
+    recipe = {name: resolved.get(name) for name in ("command", *STEPPING, *SIZES)}
+    if isinstance(warmup := recipe["warmup"], int | float) and warmup >= 1:
+        del recipe["warmup"]  # a number of steps suits only a run of that length
+    return {name: value for name, value in recipe.items() if isinstance(value, str | int | float)}
+
+
+def recipe_in(config: PretrainedConfig, command: str | None) -> Recipe:
+    "The settings with which `command` trained the checkpoint that has this `config`; empty if it did not."
+    recipe = notes_in(config).get("recipe")
+    is_ours = command and isinstance(recipe, dict) and recipe.get("command") == command
+    return {name: recipe[name] for name in (*STEPPING, *SIZES) if name in recipe} if is_ours and recipe else {}
+
+# %% ../../nbs/model/description.ipynb #db12a797
+def inherited_recipe(model: WrappedModel, command: str | None) -> Recipe:
+    "The settings that `model` carries on with."
+    return recipe_in(model.hf_model.config, command) if model.origin.pretrained and not model.lora else {}
+
+# %% ../../nbs/model/description.ipynb #d850112f
+def earlier_sizes(config: PretrainedConfig, options: Mapping[str, object]) -> Recipe:
+    "The sizes from the recipe in `config`, as far as the loaders' `options` leave them open."
+    recipe = recipe_in(config, "pretrain")
+    if options.get("bs") or options.get("max_tokens"):
+        recipe = {} if options.get("max_tokens") else {"max_seq_len": recipe.get("max_seq_len")}
+    elif options.get("max_seq_len") not in (None, recipe.get("max_seq_len")):
+        recipe = {}  # rows of another length may not fit that batch
+    return {name: recipe[name] for name in SIZES if options.get(name) is None and name in recipe}

@@ -14,10 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .attention import Layout, layout_for
+from ..hub import StockModel
+from .attention import Layout, Targets, layout_for
 from .kernels import dropout, linear, rate, rotated
-from .stock import StockModel
-from .targets import Targets
 
 # %% ../../nbs/model/encoders.ipynb #de5d39cd
 @dataclass(frozen=True)

@@ -17,11 +17,17 @@ from huggingface_hub import HfApi
 
 from fasthugs.errors import FasthugsError, first_line, warn
 from fasthugs.folders import PathLike, check_ours, checksum, marker, updated_folder, write_json, writing_to
-from fasthugs.hub import ENSEMBLE_FORMAT, without_weight_bars
-from fasthugs.model.description import PLOT_FILE, THIS_FOLDER, library_versions, model_card, notes_for, write_companions
-from fasthugs.model.stock import StockModel
+from fasthugs.hub import ENSEMBLE_FORMAT, StockModel, without_weight_bars
+from fasthugs.model.description import (
+    PLOT_FILE,
+    THIS_FOLDER,
+    add_older_keys,
+    library_versions,
+    model_card,
+    notes_for,
+    write_companions,
+)
 from fasthugs.model.wrapper import Ensemble, WrappedModel
-from fasthugs.portable import add_older_keys
 
 # %% ../../nbs/model/export.ipynb #b6d650e5
 _ALWAYS_LOADED = (

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from ..errors import FasthugsError, warn
+from ..hub import StockModel
 from fasthugs.model.encoders import (
     Inputs,
     bert,
@@ -27,7 +28,6 @@ from fasthugs.model.encoders import (
     roberta_head,
     roberta_states,
 )
-from .stock import StockModel
 
 # %% ../../nbs/model/families.ipynb #dce4b79d
 FastPath = Callable[[StockModel, Inputs], Tensor]

@@ -15,9 +15,8 @@ from torch import Tensor, nn
 from transformers import AutoModel, PretrainedConfig
 
 from fasthugs.errors import FasthugsError
-from fasthugs.hub import Hub, without_load_report
-from fasthugs.model.stock import StockModel
-from fasthugs.text.vocabulary.extend import EXTENSION_KEY
+from fasthugs.hub import Hub, StockModel, without_load_report
+from fasthugs.text.vocabulary.editing import EXTENSION_KEY
 from fasthugs.text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/model/fitting.ipynb #6f092858

@@ -33,7 +33,7 @@ def has_fast_bf16(device: torch.device) -> bool:
     "Whether `device` multiplies bf16 in hardware. Elsewhere it is emulated, and slower than fp32."
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    return device.type == "xla" or (device.type == "cpu" and torch.cpu._is_avx512_bf16_supported())
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 # %% ../../nbs/model/kernels.ipynb #cb0b41a4
 _LEAST_ONEDNN_PRODUCT = 1 << 24  # multiply-adds; below it, making a kernel for each new shape costs more than it saves

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from transformers import ModernBertConfig
 
-from .stock import StockModel
+from ..hub import StockModel
 
 # %% ../../nbs/model/presets.ipynb #eb040e70
 @torch.no_grad()

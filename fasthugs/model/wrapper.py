@@ -19,16 +19,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fasthugs.adapters import merged, unwrapped
-from fasthugs.data.transforms import too_long_error
-from fasthugs.hub import usable_length
-from fasthugs.model.encoders import Inputs
-from fasthugs.model.families import Family, FastPath, family_of, is_untouched
-from fasthugs.model.kernels import DeferredLogits
-from fasthugs.model.loading import Origin
-from fasthugs.model.stock import StockModel
-from fasthugs.model.targets import Targets
-from fasthugs.text.vocabulary.vocab import Vocab
+from ..data.transforms import too_long_error
+from ..errors import FasthugsError
+from ..hub import StockModel, usable_length
+from .attention import Targets
+from .encoders import Inputs
+from .families import Family, FastPath, family_of, is_untouched
+from .kernels import DeferredLogits
+from .lora import add_lora, check_lora, merged, unwrapped
+from .origin import Origin
+from ..text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/model/wrapper.ipynb #df8b2389
 class Usage(NamedTuple):
@@ -117,6 +117,13 @@ class WrappedModel(nn.Module):
         "How the model card shows the exported model in use."
         return Usage("encoder", "feature-extraction", '"Some text."')
 
+    def add_adapters(self, rank: int) -> None:
+        "Train LoRA adapters of this `rank`, and fix the other weights."
+        check_lora(rank, self.origin.pretrained)
+        add_lora(self.hf_model, rank, self.vocab, self.origin.new_weights)
+        self.lora = rank
+        self.fixed = frozenset(name for name, p in self.hf_model.named_parameters() if not p.requires_grad)
+
     def free_parameters(self) -> list[nn.Parameter]:
         "The parameters that are not `fixed`, including those that are only frozen for now."
         return [p for name, p in self.named_parameters() if name.removeprefix("hf_model.") not in self.fixed]
@@ -144,9 +151,10 @@ class WrappedModel(nn.Module):
         finally:
             self.train(was_training)
 
-    def segments(self, x: Tensor) -> Tensor | None:
+    def segments(self, x: Tensor, targets: Targets | None = None) -> Tensor | None:
         "The `token_type_ids` for rows that hold pairs of texts: 1 after the separator in the middle."
-        if not (self.pairs and self.uses_segments):
+        pairs = self.pairs if targets is None or targets.pairs is None else targets.pairs
+        if not (pairs and self.uses_segments):
             return None
         separators = (x == self.vocab.frame.pair[1][-1]).long()
         return ((separators.cumsum(1) - separators > 0) & (x != self.vocab.pad_id)).long()
@@ -158,7 +166,9 @@ class WrappedModel(nn.Module):
         with self._in_precision(x):
             if targets is None or not len(targets.positions) or not (encoder := self.encoder):
                 return self._stock_logits(x, targets)
-            inputs = Inputs(x, x != self.vocab.pad_id, self.segments(x), targets, partial(_run_layer, self.training))
+            inputs = Inputs(
+                x, x != self.vocab.pad_id, self.segments(x, targets), targets, partial(_run_layer, self.training)
+            )
             inputs = replace(inputs, run_piece=run_compiled) if self.is_compiling else inputs
             return self._fast_logits(encoder, inputs, defer)
 
@@ -175,9 +185,9 @@ class WrappedModel(nn.Module):
     def _in_precision(self, x: Tensor) -> AbstractContextManager:
         return torch.autocast(x.device.type, self.autocast) if self.autocast else nullcontext()
 
-    def _stock_inputs(self, x: Tensor) -> dict[str, Tensor]:
+    def _stock_inputs(self, x: Tensor, targets: Targets | None = None) -> dict[str, Tensor]:
         inputs = {"input_ids": x, "attention_mask": (x != self.vocab.pad_id).long()}
-        return inputs if (segments := self.segments(x)) is None else inputs | {"token_type_ids": segments}
+        return inputs if (segments := self.segments(x, targets)) is None else inputs | {"token_type_ids": segments}
 
     def _fast_path(self, family: Family) -> FastPath | None:
         return None
@@ -186,7 +196,7 @@ class WrappedModel(nn.Module):
         return encoder(self.hf_model, inputs)
 
     def _stock_logits(self, x: Tensor, targets: Targets | None) -> Tensor:
-        logits = self.hf_model(**self._stock_inputs(x))[0]
+        logits = self.hf_model(**self._stock_inputs(x, targets))[0]
         return logits if targets is None else targets.pick(logits if logits.ndim == 3 else logits[..., None])
 
 # %% ../../nbs/model/wrapper.ipynb #05cc75fd
@@ -194,16 +204,17 @@ class Ensemble(WrappedModel):
     "Averages `members`, which share a tokenizer and a task. Its own `hf_model` is that of the first."
 
     def __init__(self, members: Sequence[WrappedModel]) -> None:
-        super().__init__(members[0].hf_model, members[0].vocab, members[0].origin)
+        super().__init__(members[0].hf_model, members[0].vocab, members[0].origin, members[0].pairs)
         self.members = cast(Sequence[WrappedModel], nn.ModuleList(members))
 
     @property
     def usage(self) -> Usage:
         return self.members[0].usage
 
+    def add_adapters(self, rank: int) -> None:
+        raise FasthugsError("An ensemble is not trained as one; give lora with one member's folder.")
+
     def forward(self, x: Tensor, targets: Targets | None = None, defer: bool = False) -> Tensor:
         "The members' averaged output."
-        for member in self.members:
-            member.pairs, member.autocast = self.pairs, self.autocast
         outputs = torch.stack([member(x, targets).float() for member in self.members])
         return self.members[0].average(outputs)

@@ -13,9 +13,9 @@ import numpy as np
 
 from fasthugs.errors import FasthugsError, warn
 from fasthugs.model.wrapper import WrappedModel
+from fasthugs.text.options import Column, ReadOptions
 from fasthugs.text.reading.columns import OneOf
 from fasthugs.text.reading.documents import MAX_DOCUMENT_CHARS, ReadingLog, as_text, is_unicode, too_long
-from fasthugs.text.reading.options import Column, ReadOptions
 from fasthugs.text.reading.sources import paths_in, read_source
 
 # %% ../../nbs/probes/base.ipynb #0f2ea137

@@ -14,11 +14,10 @@ from fasthugs.data.loader import check_length
 from fasthugs.errors import FasthugsError
 from fasthugs.model.wrapper import Ensemble, WrappedModel
 from fasthugs.probes.base import Probe
-from fasthugs.probes.cloze import Cloze
+from fasthugs.probes.likelihood import Cloze, Pairs
 from fasthugs.probes.options import ProbeOptions
-from fasthugs.probes.pairs import Pairs
 from fasthugs.probes.retrieval import Retrieval
-from fasthugs.text.reading.options import Column, ReadOptions
+from fasthugs.text.options import Column, ReadOptions
 
 # %% ../../nbs/probes/chosen.ipynb #6eda4327
 PROBES = {"pairs": Pairs, "retrieval": Retrieval, "cloze": Cloze}

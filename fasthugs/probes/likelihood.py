@@ -6,20 +6,27 @@
 __all__ = []
 
 # %% ../../nbs/probes/likelihood.ipynb #ccc66bb8
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from fasthugs.data.windows import Rows
-from fasthugs.model.targets import Targets, to_device
-from fasthugs.model.wrapper import WrappedModel
-from fasthugs.progress import progress_bar
-from fasthugs.text.storage.store import MemoryStore
-from fasthugs.text.vocabulary.ragged import Ragged
-from fasthugs.text.vocabulary.vocab import Vocab
-from fasthugs.text.vocabulary.words import WordFinder
+from ..console import progress_bar
+from ..data.loader import default_length
+from ..data.windows import Rows
+from ..errors import FasthugsError
+from ..model.attention import Targets, to_device
+from ..model.wrapper import WrappedModel
+from .base import Probe, column
+from .options import ProbeOptions
+from ..text.options import Column, ReadOptions
+from ..text.storage.store import MemoryStore
+from ..text.vocabulary.ragged import Ragged
+from ..text.vocabulary.vocab import Vocab
+from ..text.vocabulary.words import WordFinder, token_ends, word_spans
 
 # %% ../../nbs/probes/likelihood.ipynb #cd3b0a7a
 BATCH_TOKENS = 4096
@@ -50,7 +57,12 @@ class Gaps(NamedTuple):
 
 @torch.no_grad()
 def score_gaps(
-    model: WrappedModel, rows: Ragged, gaps: Gaps, max_tokens: int = BATCH_TOKENS, with_ranks: bool = False
+    model: WrappedModel,
+    rows: Ragged,
+    gaps: Gaps,
+    max_tokens: int = BATCH_TOKENS,
+    with_ranks: bool = False,
+    pairs: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
     "The log probability of each gap's first token, and its rank if asked for. `rows` have their special tokens."
     vocab, device = model.vocab, model.hf_model.device
@@ -62,7 +74,7 @@ def score_gaps(
             x, edges = ids[gaps.rows[firsts[batch]], :length], np.zeros((2, len(batch), length + 1), np.int8)
             edges[0, owners, gaps.starts[own]] = edges[1, owners, gaps.ends[own]] = 1
             masked = np.where((edges[0] - edges[1]).cumsum(1)[:, :-1], vocab.mask_id, x)
-            targets = Targets.where(torch.from_numpy(edges[0, :, :-1] > 0), bool((x == vocab.pad_id).any()))
+            targets = Targets.where(torch.from_numpy(edges[0, :, :-1] > 0), bool((x == vocab.pad_id).any()), pairs)
             logits = model(to_device(torch.from_numpy(masked), device), targets.to(device)).float()
             answers = to_device(torch.from_numpy(x[owners, gaps.starts[own]]), device)[:, None]
             if with_ranks:
@@ -73,7 +85,11 @@ def score_gaps(
 
 # %% ../../nbs/probes/likelihood.ipynb #16e6c963
 def score_rows(
-    model: WrappedModel, rows: Ragged, max_tokens: int = BATCH_TOKENS, words: WordFinder | None = None
+    model: WrappedModel,
+    rows: Ragged,
+    max_tokens: int = BATCH_TOKENS,
+    words: WordFinder | None = None,
+    pairs: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
     "For each of `rows`, which have their special tokens: its pseudo-log-likelihood, and the tokens scored."
     ids = rows.padded(model.vocab.pad_id)
@@ -83,7 +99,7 @@ def score_rows(
         edges = np.flatnonzero(np.pad(words(ids), ((0, 0), (0, 1)), constant_values=True))
         places = owners * (ids.shape[1] + 1) + starts
         ends = starts + edges[edges.searchsorted(places, "right")] - places
-    scores, _ = score_gaps(model, rows, Gaps(np.arange(len(owners)), owners, starts, ends), max_tokens)
+    scores, _ = score_gaps(model, rows, Gaps(np.arange(len(owners)), owners, starts, ends), max_tokens, pairs=pairs)
     return np.bincount(owners, scores, len(rows)), np.bincount(owners, minlength=len(rows))
 
 # %% ../../nbs/probes/likelihood.ipynb #6ade6333
@@ -101,12 +117,118 @@ def score_documents(
     words: WordFinder | None = None,  # to hide the rest of each word too
 ) -> tuple[np.ndarray, np.ndarray]:
     "For each document, its pseudo-log-likelihood summed over its windows, and the number of tokens scored."
-    store, frame, pairs = MemoryStore(documents), model.vocab.frame, model.pairs
+    store, frame = MemoryStore(documents), model.vocab.frame
     rows = Rows([(store, filled := np.flatnonzero(documents.lengths))], frame, max_seq_len)
-    model.pairs = store.splits is not None
-    try:
-        sums, counts = score_rows(model, frame.apply(rows.take(np.arange(len(rows.lengths)))), max_tokens, words)
-    finally:
-        model.pairs = pairs
+    framed = frame.apply(rows.take(np.arange(len(rows.lengths))))
+    sums, counts = score_rows(model, framed, max_tokens, words, pairs=store.splits is not None)
     owners = filled.repeat(np.diff(rows.parts[0].first_row))
     return np.bincount(owners, sums, len(documents)), np.bincount(owners, counts, len(documents)).astype(np.int64)
+
+# %% ../../nbs/probes/likelihood.ipynb #e36d7591
+_PAIRS_AT_ONCE = 1000
+
+
+class Pairs(Probe):
+    "The share of the pairs in which the good sentence is the likelier."
+
+    figures = ("pairs_accuracy",)
+
+    def __init__(self, given: ProbeOptions, options: ReadOptions, by: Column | None, max_seq_len: int | None) -> None:
+        good = column(given.good_col, "good_col", "sentence_good", "good_sentence", "good")
+        bad = column(given.bad_col, "bad_col", "sentence_bad", "bad_sentence", "bad")
+        super().__init__(given.pairs, replace(options, text_col=good, pair_col=None), by, max_seq_len)
+        records = list(self.records(given.pairs, [bad]))
+        different = [record for record in records if record[0] != record[1]]
+        if not different:
+            raise FasthugsError(f"In {self.name}, the two sentences of every pair are equal; check the columns.")
+        self.notice(len(records) - len(different), "pair(s) of equal sentences were left out")
+        self.sentences = [sentence for record in different for sentence in record[:2]]
+        self.groups, self.within_word = [record[2] for record in different], given.within_word
+
+    def __call__(self, model: WrappedModel) -> dict[str, np.ndarray]:
+        vocab, length = model.vocab, self.max_seq_len or default_length(model.max_length)
+        words, right = WordFinder(vocab) if self.within_word else None, []
+        same = unknown = too_long = 0
+        for start in range(0, len(self.sentences), 2 * _PAIRS_AT_ONCE):
+            rows = vocab.encode(self.sentences[start : start + 2 * _PAIRS_AT_ONCE])
+            distinct: dict[tuple[int, ...], int] = {}
+            numbers = np.array([distinct.setdefault(tuple(row.tolist()), len(distinct)) for row in rows])
+            scores = score_documents(model, Ragged.of(list(distinct)), length, words=words)[0][numbers]
+            is_fair = np.equal(*unknown_counts(rows, vocab).reshape(-1, 2).T)
+            right.append((scores[::2] > scores[1::2]) & is_fair)
+            same += int((numbers[::2] == numbers[1::2]).sum())
+            unknown += int((~is_fair).sum())
+            too_long += int((rows.lengths + vocab.frame.size() > length).sum())
+        name = vocab.name or "this model"
+        self.notice(same, f"pair(s) are the same to the tokenizer of {name}, and count as wrong")
+        self.notice(unknown, f"pair(s) differ in a word that is unknown to {name}, and count as wrong")
+        self.notice(too_long, f"sentence(s) have more than {length} tokens, and were scored window by window")
+        return {"pairs_accuracy": np.concatenate(right).astype(float)}
+
+# %% ../../nbs/probes/likelihood.ipynb #62c0eeed
+_BLANK = re.compile(r"_{3,}|\[(?:mask|blank)\]|<(?:mask|blank)>", re.IGNORECASE)
+_SHORT_BLANK = re.compile(r"(?<!\w)__?(?!\w)")
+
+
+class _Filled(NamedTuple):
+    text: str
+    start: int  # of the term
+    end: int
+
+
+def _filled(sentence: str, term: str) -> _Filled:
+    "`sentence` with `term` in its blank. It is a `TypeError` if there is not exactly one blank."
+    blanks = list(_BLANK.finditer(sentence)) or list(_SHORT_BLANK.finditer(sentence))
+    if len(blanks) != 1:
+        raise TypeError(f"it has {len(blanks) or 'no'} blanks, where one such as ___ or [MASK] should be")
+    start, end = blanks[0].span()
+    return _Filled(sentence[:start] + term + sentence[end:], start, start + len(term))
+
+# %% ../../nbs/probes/likelihood.ipynb #66c2bf40
+def _term_tokens(filled: _Filled, ends: np.ndarray) -> tuple[int, int]:
+    "The first token of the term and the one after its last, given the character at which each token ends."
+    first = ends.searchsorted(filled.start - filled.text[: filled.start].endswith(" "), "right")
+    if filled.end not in ends and (holder := ends.searchsorted(filled.end)) < len(ends):  # the term ends inside a token
+        return int(first), int(holder) + 1
+    return int(first), int(ends.searchsorted(filled.end, "right"))
+
+# %% ../../nbs/probes/likelihood.ipynb #1488b340
+class Cloze(Probe):
+    "How well a model fills each blank with its term."
+
+    figures = ("cloze_accuracy", "cloze_top_5", "cloze_loss")
+
+    def __init__(self, given: ProbeOptions, options: ReadOptions, by: Column | None, max_seq_len: int | None) -> None:
+        super().__init__(given.cloze, options, by, max_seq_len)
+        terms = column(given.answer_col, "answer_col", "answer", "term", "expected", "target", "label")
+        self.sentences: list[_Filled] = []
+        for sentence, term, group in self.records(given.cloze, [terms]):
+            try:
+                self.sentences.append(_filled(sentence, term))
+                self.groups.append(group)
+            except TypeError as error:
+                self.reading.reject(self.reading.place, str(error))
+        if not self.sentences:
+            raise FasthugsError(f"No sentence in {self.name} has one blank; write it as ___ or [MASK].")
+
+    def __call__(self, model: WrappedModel) -> dict[str, np.ndarray]:
+        vocab, length = model.vocab, self.max_seq_len or default_length(model.max_length)
+        texts, room = [filled.text for filled in self.sentences], length - vocab.frame.size()
+        rows, terms, too_long = [], [], 0
+        for filled, (ids, ends) in zip(self.sentences, token_ends(texts, list(map(word_spans, texts)), vocab)):
+            first, end = _term_tokens(filled, np.maximum.accumulate(ends))
+            is_possible = 0 < end - first <= room and not vocab.is_special[ids[first:end]].any()
+            left = max(min((first + end - room) // 2, len(ids) - room), 0)  # a window with the term in its middle
+            rows.append(ids[left : left + room])
+            terms.append((first - left + len(vocab.frame.single[0]), (end - first) * is_possible))
+            too_long += len(ids) > room
+        starts, sizes = np.array(terms).T
+        self.notice(too_long, f"sentence(s) have more than {length} tokens, and were cut to those around the blank")
+        name = vocab.name or "this model"
+        self.notice((sizes == 0).sum(), f"term(s) cannot be written by {name}, and count as wrong, without a loss")
+        owners, pieces = spread(starts, sizes)
+        gaps = Gaps(np.arange(len(owners)), owners, pieces, (starts + sizes)[owners])
+        scores, ranks = score_gaps(model, vocab.frame.apply(Ragged.of(rows)), gaps, with_ranks=True)
+        np.maximum.at(worst := np.where(sizes, 0, np.inf), owners, ranks)
+        losses = np.where(sizes, -np.bincount(owners, scores, len(rows)), np.nan)
+        return dict(zip(self.figures, ((worst < 1).astype(float), (worst < 5).astype(float), losses)))

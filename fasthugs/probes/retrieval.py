@@ -20,16 +20,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fasthugs.console import progress_bar
 from fasthugs.data.loader import default_length
 from fasthugs.errors import FasthugsError, first_line
-from fasthugs.model.loading import ENCODER_SETTINGS
-from fasthugs.model.targets import to_device
+from fasthugs.model.attention import to_device
+from fasthugs.model.origin import ENCODER_SETTINGS
 from fasthugs.model.wrapper import WrappedModel
 from fasthugs.probes.base import Probe, column
 from fasthugs.probes.likelihood import by_length
 from fasthugs.probes.options import ProbeOptions
-from fasthugs.progress import progress_bar
-from fasthugs.text.reading.options import Column, ReadOptions
+from fasthugs.text.options import Column, ReadOptions
 from fasthugs.text.split import document_hash
 from fasthugs.text.vocabulary.ragged import Ragged
 

@@ -20,28 +20,18 @@ from filelock import Timeout
 from torch import Tensor
 
 from .. import migrate
-from ..data.recipes import under_first_rule
+from ..data.dataloaders import under_first_rule
 from ..errors import FasthugsError, warn
-from ..folders import PathLike, claim, locked, recovered, writing_to
+from ..folders import DamagedCheckpointError, PathLike, claim, locked, recovered, writing_to
 from ..hub import checkpoint_steps
 from ..model.description import checkpoint_files
 from ..options import check_counts
 from .identity import check_same_run, identity_of
-from .reports.results import named_columns
+from .reports.records import named_columns
 from .seen import write_seen
-from fasthugs.runs.snapshot import (
-    Checkpoint,
-    DamagedCheckpointError,
-    Weights,
-    distinct_weights,
-    generator_states,
-    set_generator_states,
-    set_weights,
-    write_checkpoint,
-)
-from ..train.callbacks import RunCallback
+from .snapshot import Checkpoint, Weights, distinct_weights, set_weights, write_checkpoint
 from ..train.order import Order
-from ..train.state import TrainingState
+from ..train.state import RunCallback, TrainingState, generator_states, set_generator_states
 
 # %% ../../nbs/runs/checkpoints.ipynb #7a37b997
 KEPT = ".kept"  # in a checkpoint that another run began from

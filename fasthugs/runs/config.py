@@ -11,16 +11,16 @@ from functools import partial
 
 import yaml
 
-from ..data.recipes import options_of
+from ..data.dataloaders import options_of
 from ..errors import FasthugsError
 from ..hub import located
+from ..model.origin import weights_sample
 from ..model.presets import preset_named
 from ..options import CONFIG_FORMAT, names
-from .identity import weights_sample
 from .settings import RunSettings
-from ..text.storage.hub_datasets import origin_of
+from ..text.storage.cache import origin_of
 from ..text.vocabulary.vocab import Vocab
-from ..train.callbacks import OurLearner
+from ..train.learner import ObjectiveLearner
 
 # %% ../../nbs/runs/config.ipynb #88e9b7f4
 EARLIER_TRAINING = "earlier training"
@@ -43,7 +43,7 @@ def _as_builtin(value: object) -> object:
     return float(value) if isinstance(value, float) else value.item() if hasattr(value, "item") else value
 
 # %% ../../nbs/runs/config.ipynb #a976e5db
-def _given_in_python(learn: OurLearner) -> list[str]:
+def _given_in_python(learn: ObjectiveLearner) -> list[str]:
     "The names of the things that affect the weights and that no flag can express."
 
     def is_ours(value: object) -> bool:
@@ -74,7 +74,7 @@ def _hub_entries(config: dict) -> dict[str, object]:
     return entries
 
 # %% ../../nbs/runs/config.ipynb #5126531c
-def resolved_config(learn: OurLearner, settings: RunSettings) -> dict[str, object]:
+def resolved_config(learn: ObjectiveLearner, settings: RunSettings) -> dict[str, object]:
     "Every setting of a run as it turned out. One that was given in Python has a value that is not plain."
     dl, origin, options = learn.dls.train, learn.model.origin, options_of(learn.dls)
     data = {name: getattr(options, name) for name in names(options)}

@@ -5,30 +5,103 @@
 # %% auto #0
 __all__ = ['RunFolder']
 
-# %% ../../nbs/runs/folder.ipynb #8c71a7d5
+# %% ../../nbs/runs/folder.ipynb #820dddf5
+import json
+import os
+import re
+import shutil
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import torch
 from fastai.callback.core import TrainEvalCallback
 from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from fastai.learner import Recorder
 
-from ..adapters import has_adapters
 from ..errors import FasthugsError
-from ..folders import marker, replace_file, write_json
-from ..hub import last_export
-from ..model.description import library_versions
+from ..folders import PathLike, marker, new_folder, replace_file, write_json
+from ..hub import checkpoint_at, last_export, run_of
+from ..model.description import inherited_recipe, library_versions
 from ..model.export import check_replaceable, check_unedited
-from .checkpoints import CheckpointFolder
+from ..model.loading import completed, load_with_head
+from ..model.lora import has_adapters
+from .checkpoints import KEPT, CheckpointFolder
 from .config import EARLIER_TRAINING, config_text, is_plain
-from .reports.log_files import read_metrics
-from .reports.plots import WATCHED
-from .reports.results import data_for_card, results_for_card
+from .reports.records import WATCHED, data_for_card, read_metrics, results_for_card
 from .seen import seen_by_learner, spoilt, write_seen
 from .settings import RunSettings
-from .start import keep_start
-from ..train.callbacks import RunCallback
+from ..train.learner import ObjectiveLearner
 from ..train.order import Order
-from ..train.recipe import inherited_recipe
+from ..train.state import RunCallback
+
+# %% ../../nbs/runs/folder.ipynb #5be050bc
+def _meaning(name: PathLike) -> str:
+    "What `name` stands for: one checkpoint, or else whatever weights a run has at the time."
+    path = Path(os.path.realpath(os.path.expanduser(name)))
+    return str(path.parent if path.name == "model" else path)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    with suppress(OSError):  # another file system
+        if source.endswith(".safetensors"):  # which are replaced and never edited
+            return os.link(source, target)
+    shutil.copy(source, target)
+
+
+def keep_start(learn: ObjectiveLearner, folder: Path) -> None:
+    "At the first start of the run in `folder`, secure whatever it takes from other runs."
+    origin, teacher = learn.model.origin, str(learn.objective.config_entries().get("teacher") or "")
+    for name, asked, source in (("start", origin.asked, origin.name), ("teacher", teacher, checkpoint_at(teacher))):
+        if not asked or run_of(source) in (None, folder.resolve()):
+            continue
+        if Path(source).parent.name == "checkpoints":
+            with suppress(OSError):  # then nobody can prune it either
+                Path(source, KEPT).touch()
+        with new_folder(folder / name) as partial:
+            ours = shutil.ignore_patterns(
+                "state.*", "manifest.json", "fasthugs-model.json", "fasthugs-start.json", ".*"
+            )
+            whole = completed(source, learn.model.vocab.hub)
+            shutil.copytree(whole, partial, ignore=ours, copy_function=_link_or_copy, dirs_exist_ok=True)
+            write_json(marker(partial, "start"), {"format": 1, "names": [_meaning(asked), _meaning(source)]})
+
+# %% ../../nbs/runs/folder.ipynb #7c9f5d1f
+def _began_from(start: Path, name: PathLike) -> bool:
+    file = marker(start, "start")
+    return file.exists() and _meaning(name) in json.loads(file.read_bytes())["names"]
+
+
+def kept_instead(name: str, out: PathLike, role: str = "start") -> str:
+    "`name`, or the copy of it that a run in `out` has kept: of a start if that is gone, and of a teacher always."
+    kept = [str(start) for start in sorted(Path(out).expanduser().rglob(role)) if _began_from(start, name)]
+    return kept[0] if kept and (role == "teacher" or not os.path.exists(checkpoint_at(name))) else name
+
+
+@torch.no_grad()
+def back_to_start(learn: ObjectiveLearner, folder: Path, began: dict[str, Any]) -> None:
+    "Give `learn` the model that the run with the identity `began` started from, if its parent has moved on."
+    model, start = learn.model, folder / "start"
+    if began.get("starting weights") in (None, model.origin.start_hash):
+        return
+
+    def loaded() -> tuple[dict, Any] | None:
+        if not _began_from(start, model.origin.asked):
+            return None
+        hf_model, origin = load_with_head(learn.objective.head, start, model.vocab, seed=learn.dls.train.seed)
+        return hf_model.state_dict(), origin
+
+    if found := learn.ranks.lead(loaded):
+        weights, origin = found
+        for name, weight in model.hf_model.named_parameters():
+            kept = weights.get(re.sub(r"\.(base_layer|token_adapter|original_module)", "", name))  # peft's additions
+            if kept is not None and kept.shape == weight.shape:
+                weight.copy_(kept)
+        learn.say(f"{model.origin.asked} has changed since this run began from it; the run keeps to {start}.")
+        model.origin = replace(
+            model.origin, name=str(start), weights_hash=origin.weights_hash, start_hash=origin.start_hash
+        )
 
 # %% ../../nbs/runs/folder.ipynb #6c3ec031
 def _has_model(folder: Path) -> bool:

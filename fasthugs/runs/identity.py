@@ -21,10 +21,12 @@ from .. import migrate
 from ..data.loader import ShuffledSortedDL, own_loader
 from ..errors import FasthugsError
 from ..model.description import fixed_sample
+from ..model.origin import weights_sample
 from ..model.wrapper import WrappedModel
 from ..text.vocabulary.vocab import digest
-from ..train.callbacks import OurLearner, RunCallback
+from ..train.learner import ObjectiveLearner
 from ..train.objective import Objective
+from ..train.state import RunCallback
 
 # %% ../../nbs/runs/identity.ipynb #d9166f67
 def name_of(value: object) -> object:
@@ -69,12 +71,6 @@ def arguments_of(value: object, depth: int = 3) -> dict[str, object]:
     else:
         given = {}
     return {str(name): _described(item, depth) for name, item in given.items()}
-
-# %% ../../nbs/runs/identity.ipynb #c337d852
-def weights_sample(model: torch.nn.Module) -> str:
-    "A hash of the last 64 numbers of each weight, which is cheap and which training changes."
-    ends = [p.detach().flatten()[-min(64, p.numel()) :].float() for p in model.parameters()]
-    return digest(torch.cat(ends).tolist() if ends else [])  # in one transfer, and on XLA one graph
 
 # %% ../../nbs/runs/identity.ipynb #4cdb222c
 def _documents(dl: ShuffledSortedDL) -> str:
@@ -141,7 +137,7 @@ def _objective(objective: Objective) -> dict[str, object]:
     }
 
 # %% ../../nbs/runs/identity.ipynb #eb699fc1
-def _training(learn: OurLearner) -> dict[str, object]:
+def _training(learn: ObjectiveLearner) -> dict[str, object]:
     def each(name: str) -> object:
         values = [np.asarray(hyper.get(name)).tolist() for hyper in learn.opt.hypers]
         return values if len(set(values)) > 1 else values[0]
@@ -170,7 +166,7 @@ def _training(learn: OurLearner) -> dict[str, object]:
     return settings
 
 
-def identity_of(learn: OurLearner) -> dict[str, object]:
+def identity_of(learn: ObjectiveLearner) -> dict[str, object]:
     "The identity of the fit that is starting: every setting that decides its weights, by name."
     return _data(learn.dls) | _model(learn.model) | _objective(learn.objective) | _training(learn)
 

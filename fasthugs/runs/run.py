@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['run']
 
-# %% ../../nbs/runs/run.ipynb #b85015a4
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+# %% ../../nbs/runs/run.ipynb #905f9101
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,34 +19,126 @@ from fastai.callback.tracker import ReduceLROnPlateau
 from fastai.data.load import DataLoader
 from fastcore.foundation import L
 
-from ..adapters import has_adapters, unwrapped
+from .. import migrate
+from ..console import in_notebook
 from ..data.loader import own_loader
-from ..devices.choice import choose_device
+from ..devices.choice import choose_device, choose_precision
 from ..devices.hogwild import Hogwild
-from ..devices.placement import MixedPrecision
 from ..errors import FasthugsError
 from ..folders import PathLike, check_not_input, check_ours
+from ..hub import saved_settings
+from ..model.description import inherited_recipe, recipe_of_run
+from ..model.lora import has_adapters, unwrapped
 from ..probes.base import Probe
-from ..progress import in_notebook
-from .applying import apply_settings
-from .checkpoints import CheckpointFolder, Checkpointing
+from .checkpoints import CheckpointFolder, Checkpointing, with_its_split
 from .config import resolved_config
-from .folder import RunFolder, check_model_is_safe
+from .folder import RunFolder, back_to_start, check_model_is_safe
+from .planning.finding import found_lr, with_batch_size
+from .planning.trial import OPT_FUNCS, apply_settings
 from .reports.epochs import NotebookReport, ValidationsAsEpochs
 from .reports.logs import RunLog
-from .resolving import in_first_batches, resolved_settings
 from .seen import hold_apart
-from .settings import RunSettings
-from .snapshot import seeded
-from .start import back_to_start
-from .stopping import RunLength, StopOnSignal, ValidateEvery
-from .watching import watched_loaders, watched_probes, watched_sources, with_absolute_paths
+from .settings import CONTINUED, FROM_SCRATCH, RunSettings, in_seconds
+from .stopping import RunLength, StopOnSignal
+from fasthugs.runs.validation import (
+    ValidateEvery,
+    watched_loaders,
+    watched_probes,
+    watched_sources,
+    with_absolute_paths,
+)
 from ..text.randomness import derive
-from ..train.callbacks import Callbacks, OurLearner, RunCallback
+from ..train.learner import ObjectiveLearner
+from ..train.precision import MixedPrecision
 from ..train.pruning import MagnitudePruning
-from ..train.recipe import recipe_of_run
-from ..train.schedule import Schedule
-from ..train.stepping import SafeStep, TokenAccumulation
+from ..train.state import Callbacks, RunCallback, seeded
+from ..train.stepping import SafeStep, Schedule, TokenAccumulation
+
+# %% ../../nbs/runs/run.ipynb #bf5ce4b0
+def _with_defaults(learn: ObjectiveLearner, settings: RunSettings) -> RunSettings:
+    "`settings` with every default filled in: the objective's, then the learner's, the model's, then ours."
+    defaults = {"epochs": 1} | learn.objective.defaults(learn.model, learn.dls)
+    if settings.steps or settings.time_limit:
+        del defaults["epochs"]
+    if settings.accumulate:
+        defaults.pop("accumulate_tokens", None)
+    usual = CONTINUED if learn.model.origin.pretrained else FROM_SCRATCH
+    inherited = inherited_recipe(learn.model, learn.objective.command)
+    settings = settings.with_defaults(**defaults).with_defaults(
+        accumulate=1,
+        # A score from the texts that chose the weights would flatter them.
+        restore_best=bool(settings.patience or not learn.dls.train.is_labelled or learn.dls.loaders[2:]),
+        lr=learn.lr,
+        wd=learn.wd,
+        label_smoothing=getattr(learn.loss_func, "label_smoothing", None),
+        optimizer=next((name for name, cls in OPT_FUNCS.items() if learn.opt_func is cls), None),
+        **{name: inherited.get(name, value) for name, value in usual.items()},
+    )
+    own = getattr(getattr(learn, "mixed_precision", None), "precision", None)  # from `to_bf16` or `to_fp16`
+    own = own or ("fp32" if learn.keeps_fp32 else None)
+    precision = settings.precision if settings.precision != "auto" else own or choose_precision(learn.device)
+    return replace(
+        settings,
+        precision=precision,
+        train_metrics=settings.train_metrics and learn.objective.counts_hits,
+        device=str(settings.device),
+        time_limit=settings.time_limit and in_seconds(settings.time_limit),
+    )
+
+# %% ../../nbs/runs/run.ipynb #5d5fe93b
+def _as_it_began(learn: ObjectiveLearner, settings: RunSettings, folder: Path) -> RunSettings:
+    "Keep an old run's defaults, and any run's batches in a step, which other ranks have to share out anew."
+    if migrate.is_old(began := with_its_split(learn, folder)):
+        settings = migrate.as_it_began(learn, settings, began, learn.ranks.lead(lambda: saved_settings(folder)))
+    step = learn.ranks.lead(CheckpointFolder(folder).glance).get("callbacks", {}).get("token_accumulation")
+    if step and not (began.get("accumulate_tokens") or learn.dls.train.finds_max_tokens):
+        settings = settings.with_defaults(accumulate=step["batches"] * step["ranks"] // learn.ranks.size or 1)
+    return settings
+
+
+def resolved_settings(
+    learn: ObjectiveLearner, settings: RunSettings, folder: Path | None, writes: bool = True
+) -> RunSettings:
+    "`settings` with nothing left open, for the run in `folder`. Only if it `writes` is a plot left there."
+    settings = _with_defaults(learn, _as_it_began(learn, settings, folder) if folder else settings)
+    finds_size, finds_lr = learn.dls.train.finds_max_tokens, settings.lr == "find"
+    if not (finds_size or finds_lr) or not len(learn.dls.train):  # `fit` says what is wrong with an empty loader
+        return settings
+    began = learn.ranks.lead(CheckpointFolder(folder).identity) if folder else {}
+    if finds_size:
+        settings = with_batch_size(learn, settings, began)
+    if finds_lr:
+        settings = replace(settings, lr=began.get("lr") or found_lr(learn, settings, folder if writes else None))
+    return settings
+
+# %% ../../nbs/runs/run.ipynb #7f4e6ab0
+def _is_same_step(size: int, batches: int, first_step: int) -> bool:
+    "Whether `batches` batches of `size` add up to `first_step`, apart from rounding."
+    return abs(size * batches - first_step) < batches
+
+# %% ../../nbs/runs/run.ipynb #99612062
+@contextmanager
+def in_first_batches(learn: ObjectiveLearner, settings: RunSettings, folder: Path) -> Iterator[RunSettings]:
+    "Give the training loader the batch size that the run in `folder` began with, and yield settings to match."
+    train, saved = learn.dls.train, learn.ranks.lead(CheckpointFolder(folder).glance)
+    size, name = (train.max_tokens, "max_tokens") if train.max_tokens else (train.bs, "bs")
+    first_size, step = saved.get("identity", {}).get(name), saved.get("callbacks", {}).get("token_accumulation")
+    is_smaller = first_size and step and size < first_size
+    accumulate = step["batches"] if is_smaller else 1
+    if not is_smaller or not (
+        settings.accumulate_tokens or _is_same_step(size, settings.accumulate or 1, first_size * accumulate)
+    ):
+        yield settings
+        return
+    vars(train).update({name: first_size, "parts": math.ceil(first_size / size)})
+    learn.say(
+        f"This run began with {name} {first_size:,}, so it keeps those batches "
+        f"and computes each in {train.parts} parts to save memory."
+    )
+    try:
+        yield replace(settings, accumulate=accumulate)
+    finally:
+        vars(train).update({name: size, "parts": 1})
 
 # %% ../../nbs/runs/run.ipynb #91b96c03
 def _callbacks(
@@ -86,7 +179,7 @@ def _superseded(cbs: list[Callback], ours: list[RunCallback]) -> list[Callback]:
     return [cb for cb in cbs if isinstance(cb, taken_over)]
 
 # %% ../../nbs/runs/run.ipynb #4955adb2
-def run(learn: OurLearner, out: PathLike, settings: RunSettings, cbs: Callbacks = None) -> None:
+def run(learn: ObjectiveLearner, out: PathLike, settings: RunSettings, cbs: Callbacks = None) -> None:
     "Start the run in the folder `out`, or resume it if the folder has a checkpoint."
     folder, train = check_ours(out, "run"), own_loader(learn.dls.train, "A run")
     check_ours(folder / "model", "model")

@@ -15,17 +15,17 @@ from fastai.data.load import DataLoader
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from fasthugs.data.corpus import Corpus
-from fasthugs.data.loader import ShuffledSortedDL
-from fasthugs.data.recipes import options_of, with_loaders
-from fasthugs.devices.ranks import Ranks
-from fasthugs.errors import FasthugsError, first_line, warn
-from fasthugs.folders import PathLike, built_once, replacing_file
-from fasthugs.hub import run_of
-from fasthugs.text.split import RULE, fingerprints, merged, report_overlap
-from fasthugs.text.storage.cache import cache_folder
-from fasthugs.text.vocabulary.vocab import digest
-from fasthugs.train.callbacks import OurLearner
+from ..data.corpus import Corpus
+from ..data.dataloaders import options_of, with_loaders
+from ..data.loader import ShuffledSortedDL, own_loaders
+from ..errors import FasthugsError, first_line, warn
+from ..folders import PathLike, built_once, replacing_file
+from ..hub import run_of
+from ..text.split import RULE, fingerprints, merged, report_overlap
+from ..text.storage.cache import cache_folder
+from ..text.vocabulary.vocab import digest
+from ..train.learner import ObjectiveLearner
+from ..train.placement import Ranks
 
 # %% ../../nbs/runs/seen.ipynb #abc4a712
 Seen = Mapping[str, np.ndarray]
@@ -76,14 +76,14 @@ def trained_on(dl: ShuffledSortedDL) -> Seen:
     return {"labelled" if dl.is_labelled else "text": fingerprints(dl.plan.parts)}
 
 
-def seen_by_learner(learn: OurLearner, alone: bool = False) -> Seen:
+def seen_by_learner(learn: ObjectiveLearner, alone: bool = False) -> Seen:
     "What the model of `learn` came with, and what it has been trained on since. Set `alone` on only one rank."
     last_run = learn.last_run if learn.last_run and learn.state.step else ""
     stored = (Ranks() if alone else learn.ranks).lead(lambda: [seen_by(learn.model.origin.name), seen_by(last_run)])
     return together([*stored, *map(trained_on, learn.trained_on)])
 
 
-def write_seen(learn: OurLearner, folder: Path, is_chosen_by_validation: bool = False) -> None:
+def write_seen(learn: ObjectiveLearner, folder: Path, is_chosen_by_validation: bool = False) -> None:
     "Add the documents of the run that is starting to its record."
     own = {"validated": fingerprints(learn.dls.valid.plan.parts)} if is_chosen_by_validation else {}
     record = together([seen_by(folder) if learn.state.step else {}, seen_by_learner(learn, alone=True), own])
@@ -112,14 +112,14 @@ def unseen(dl: ShuffledSortedDL, seen: Seen) -> ShuffledSortedDL:
     return dl
 
 # %% ../../nbs/runs/seen.ipynb #4e631420
-def hold_apart(learn: OurLearner, watched: Iterable[DataLoader], resumed: Path | None) -> None:
+def hold_apart(learn: ObjectiveLearner, watched: Iterable[DataLoader], resumed: Path | None) -> None:
     "Give `learn` loaders that train on nothing `watched`. `resumed` is the run's folder, if it has begun before."
     if options_of(learn.dls).allow_overlap or learn.split_rule < RULE:
         return
     train, valid, *others = learn.dls.loaders
     own_split = [] if isinstance(train.dataset, Corpus) else [valid]  # a fastai splitter knows nothing of copies
     for name, loaders in (("validation", own_split), ("watched", watched)):
-        parts = [part for dl in loaders if isinstance(dl, ShuffledSortedDL) for part in dl.plan.parts]
+        parts = [part for dl in own_loaders(*loaders) for part in dl.plan.parts]
         count = train.count_among(known := fingerprints(parts, is_held_out=True))
         report_overlap(count, train.document_count, "training", name)
         train = train.without(known) if count else train

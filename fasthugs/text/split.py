@@ -24,11 +24,11 @@ from scipy.sparse.csgraph import connected_components
 from fasthugs import migrate
 from fasthugs.errors import FasthugsError, warn
 from fasthugs.folders import marker
+from fasthugs.text.options import DEFAULT_SEED
 from fasthugs.text.randomness import derive, random_bits, uniform
 from fasthugs.text.reading.documents import Document, texts_of
 from fasthugs.text.reading.files import find_files
 from fasthugs.text.reading.sources import Paths, matches_in, paths_in
-from fasthugs.text.split_options import DEFAULT_SEED
 
 RULE = 2
 

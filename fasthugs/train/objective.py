@@ -21,10 +21,10 @@ from transformers import AutoModelForMaskedLM
 from fasthugs.data.masking import IGNORE
 from fasthugs.errors import FasthugsError
 from fasthugs.folders import PathLike
+from fasthugs.model.attention import Targets, to_device
 from fasthugs.model.export import save_pretrained
 from fasthugs.model.heads import Head
 from fasthugs.model.kernels import DeferredLogits
-from fasthugs.model.targets import Targets, to_device
 from fasthugs.model.wrapper import WrappedModel
 from fasthugs.train.metrics import MLMLoss, TargetAccuracy
 

@@ -53,7 +53,7 @@ class AdamW(OptimWrapper):
     ) -> None:
         params = list(params)
         groups = [params] if isinstance(params[0], Tensor) else params
-        fused = groups[0][0].device.type != "xla"  # XLA fuses by itself, given the step count on the device
+        fused = groups[0][0].device.type in ("cpu", "cuda", "mps")  # a lazy device fuses by itself
         pairs = [
             {"params": [p for p in group if (p.ndim > 1) == decays], "weight_decay": wd * decays}
             for group in groups

@@ -7,6 +7,7 @@ __all__ = ['GatherTargets', 'Predictions', 'GatherPreds']
 
 # %% ../../nbs/train/predictions.ipynb #6dbbf08d
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +18,9 @@ from torch import Tensor
 
 from ..data.masking import IGNORE
 from ..errors import FasthugsError
-from .callbacks import LoopCallback
 from .metrics import MLMLoss
 from .order import Order
+from .state import LoopCallback
 
 # %% ../../nbs/train/predictions.ipynb #2004d8db
 class GatherTargets(LoopCallback):
@@ -32,8 +33,9 @@ class GatherTargets(LoopCallback):
         if not learn.yb:
             raise FasthugsError("The batches have no labels; build the loaders with after_batch=MLMTokensLabels(tok).")
         x, y = (part.as_subclass(Tensor) for part in (learn.xb[0], learn.yb[0]))  # fastai's subclasses are slow
-        learn.model.pairs = getattr(learn.dl, "has_pairs", learn.model.pairs)  # joined documents have separators too
-        current.placed = batch = learn.placement.move_batch(learn.objective.batch(x, y, learn.model.vocab.pad_id))
+        batch = learn.objective.batch(x, y, learn.model.vocab.pad_id)
+        pairs = getattr(learn.dl, "has_pairs", None)  # the ids cannot tell, as joined documents have separators too
+        current.placed = batch = learn.placement.move_batch(replace(batch, targets=batch.targets._replace(pairs=pairs)))
         current.tokens, current.targets, current.hits = batch.token_count, batch.target_count, None
         learn.xb, learn.yb = (batch.ids, batch.targets), (batch.answers,)
 

@@ -25,18 +25,12 @@ from fastcore.imports import noop
 from matplotlib.figure import Figure
 
 from fasthugs.data.loader import ShuffledSortedDL
+from fasthugs.devices.choice import free_memory, used_memory, watching_memory
 from fasthugs.errors import FasthugsError, warn
 from fasthugs.folders import claim, replacing_file
-from fasthugs.runs.planning.trial import (
-    free_memory,
-    left_as_it_was,
-    row_lengths,
-    stepping,
-    used_memory,
-    watching_memory,
-)
+from fasthugs.runs.planning.trial import left_as_it_was, row_lengths, stepping
 from fasthugs.runs.settings import RunSettings
-from fasthugs.train.callbacks import OurLearner
+from fasthugs.train.learner import ObjectiveLearner
 from fasthugs.train.metrics import SmoothLoss, TargetMean
 from fasthugs.train.state import LiveState
 
@@ -66,7 +60,7 @@ def _alone() -> Iterator[None]:
         os.environ.pop("WORLD_SIZE") if size is None else os.environ.update(WORLD_SIZE=size)
 
 # %% ../../../nbs/runs/planning/finding.ipynb #e1402f31
-def _rows_that_fit(learn: OurLearner, settings: RunSettings, wanted: int) -> int:
+def _rows_that_fit(learn: ObjectiveLearner, settings: RunSettings, wanted: int) -> int:
     device, by_length = learn.device, learn.dls.train.plan.order.by_length.astype(np.int64)
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", learn.ranks.size)) if device.type == "cpu" else 1
     gradients = sum(p.nbytes for p in learn.model.parameters() if p.requires_grad)
@@ -100,17 +94,16 @@ def _batch_tokens(dl: ShuffledSortedDL) -> float:
     return row_lengths(dl).sum(dtype=np.int64) / len(dl)
 
 
-def _step_tokens(learn: OurLearner, settings: RunSettings) -> float:
+def _step_tokens(learn: ObjectiveLearner, settings: RunSettings) -> float:
     "The tokens that each rank contributes to a step."
     if settings.accumulate_tokens:
         return settings.accumulate_tokens / learn.ranks.size
     return (settings.accumulate or 1) * _batch_tokens(learn.dls.train.new(max_tokens=None))
 
 # %% ../../../nbs/runs/planning/finding.ipynb #d4e5213c
-def _max_tokens(learn: OurLearner, settings: RunSettings, step_tokens: float) -> int:
+def _max_tokens(learn: ObjectiveLearner, settings: RunSettings, step_tokens: float) -> int:
     train, ranks = learn.dls.train, learn.ranks
-    if learn.device.type == "xla":
-        raise FasthugsError("max_tokens 'auto' cannot see the memory of an XLA device; give a number.")
+    learn.placement.require("measuring memory")
     lengths = row_lengths(train)
     longest = int(lengths.max())
     whole = math.ceil(min(step_tokens, int(lengths.sum(dtype=np.int64))) / longest)
@@ -124,7 +117,7 @@ def _max_tokens(learn: OurLearner, settings: RunSettings, step_tokens: float) ->
     return max(math.ceil(whole / math.ceil(whole / rows)) * longest, train.max_seq_len)
 
 # %% ../../../nbs/runs/planning/finding.ipynb #c4df7fb5
-def with_batch_size(learn: OurLearner, settings: RunSettings, began: Mapping[str, object]) -> RunSettings:
+def with_batch_size(learn: ObjectiveLearner, settings: RunSettings, began: Mapping[str, object]) -> RunSettings:
     "Set the loaders' `max_tokens`, from the identity `began` if any. Returns `settings` with matching accumulation."
     if began and not began.get("max_tokens"):  # it began with `bs`, and stays with that
         return settings
@@ -148,7 +141,7 @@ def _batches(dl: ShuffledSortedDL) -> Iterator[np.ndarray]:
         yield from (order[index] for index in range(len(order)))
 
 
-def _sweep(learn: OurLearner, settings: RunSettings) -> tuple[list[float], list[float]]:
+def _sweep(learn: ObjectiveLearner, settings: RunSettings) -> tuple[list[float], list[float]]:
     "The learning rate and the smoothed loss at each optimizer step of `lr_find`."
     train, ranks = learn.dls.train, learn.ranks.size
     batch_tokens = ranks * int(row_lengths(train).sum(dtype=np.int64)) / len(train)
@@ -193,7 +186,7 @@ def _plot(rates: list[float], losses: list[float], chosen: float, path: Path) ->
         figure.savefig(partial, format="png", dpi=120)
 
 # %% ../../../nbs/runs/planning/finding.ipynb #341d5f09
-def found_lr(learn: OurLearner, settings: RunSettings, folder: Path | None) -> float:
+def found_lr(learn: ObjectiveLearner, settings: RunSettings, folder: Path | None) -> float:
     "The rate that `lr_find` suggests, the same on all ranks. Its plot goes into the run's `folder`, if one is given."
     learn.say(f"Trying learning rates, in at most {_STEPS} steps that are then undone.")
     rates, losses = _sweep(learn, settings)

@@ -21,11 +21,9 @@ from fastcore.foundation import L
 from fastcore.imports import noop
 from fastprogress.fastprogress import format_time
 
-from fasthugs.runs.reports.log_files import read_metrics
-from fasthugs.runs.reports.plots import curves_of, picture
-from fasthugs.train.callbacks import RunCallback, overriding
+from fasthugs.runs.reports.records import curves_of, picture, read_metrics
 from fasthugs.train.order import Order
-from fasthugs.train.state import Figures, watched_figure
+from fasthugs.train.state import Figures, RunCallback, overriding, watched_figure
 
 # %% ../../../nbs/runs/reports/epochs.ipynb #16d4eba0
 def _after_removal(cb: Callback, learn: Learner, event: Callable[[], None]) -> None:

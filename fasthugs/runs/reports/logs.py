@@ -18,15 +18,15 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
+from ...console import progress_bar
 from ...errors import warn
 from ...folders import PathLike
-from ...progress import progress_bar
-from .log_files import MetricsFile, Record, read_metrics
-from .plots import plot_losses
-from .trackers import tracker_names
-from .tracking import Tracking
-from ...train.callbacks import OurLearner, RunCallback
+from .records import MetricsFile, Record, plot_losses, read_metrics
+from .trackers import Tracking
+from ..settings import tracker_names
+from ...train.learner import ObjectiveLearner
 from ...train.order import Order
+from ...train.state import RunCallback
 
 # %% ../../../nbs/runs/reports/logs.ipynb #13faa523
 class _Later(NamedTuple):
@@ -51,7 +51,7 @@ class _StepSums:
     losses: list[tuple[torch.Tensor, int]] = field(default_factory=list)
     hits: list[tuple[torch.Tensor, int]] = field(default_factory=list)
 
-    def add(self, learn: OurLearner) -> None:
+    def add(self, learn: ObjectiveLearner) -> None:
         "Count the current batch."
         self.waited += learn.live.batch.waited
         self.tokens += learn.live.batch.tokens
@@ -60,7 +60,7 @@ class _StepSums:
         if self.counts_hits:
             self.hits.append((learn.batch_hits(), 1))
 
-    def record(self, learn: OurLearner, now: float) -> Record:
+    def record(self, learn: ObjectiveLearner, now: float) -> Record:
         "The figures of the step that ended at `now`."
         state, targets, seconds = learn.state, max(self.targets, 1), max(now - self.began, 1e-9)
         record: Record = {"step": state.step, "epoch": state.epoch, "loss": _Later(self.losses, targets)}
@@ -103,7 +103,7 @@ class _Advice:
         self.hinted = self.warned = False
         self.waits: deque[float] = deque(maxlen=20)
 
-    def give(self, learn: OurLearner, records: list[Record], seconds_trained: float) -> None:
+    def give(self, learn: ObjectiveLearner, records: list[Record], seconds_trained: float) -> None:
         bad = [r["step"] for r in records if not math.isfinite(r["loss"] + r.get("grad_norm", 0))]
         if bad and learn.live.skips_bad_steps and not self.warned:
             self.warned = True

@@ -6,17 +6,27 @@
 __all__ = []
 
 # %% ../../../nbs/runs/reports/trackers.ipynb #ec86661e
+import json
+import math
 import os
 import re
+import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from importlib.util import find_spec
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from fasthugs.errors import FasthugsError
-from fasthugs.options import check_choice
+import torch
+
+from ...errors import first_line, warn
+from ...folders import write_json
+from ...hub import saved_settings
+from .records import Record, read_metrics
+from ...text.vocabulary.vocab import digest
+from ...train.state import generator_states, set_generator_states
 
 # %% ../../../nbs/runs/reports/trackers.ipynb #84266d0c
 Steps = Mapping[int, Mapping[str, float]]  # figures by their step
@@ -170,13 +180,97 @@ TRACKERS: dict[str, Callable[[Start], Tracker]] = {
     "mlflow": MLflow,
 }
 
+# %% ../../../nbs/runs/reports/trackers.ipynb #2680f3b5
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    "Restore the global random generators and the signal handlers after the block."
+    states = generator_states(cpu := torch.device("cpu"))
+    handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    try:
+        yield
+    finally:
+        set_generator_states(states, cpu)
+        for number, handler in handlers.items():
+            if handler is not None and signal.getsignal(number) != handler:
+                signal.signal(number, handler)
 
-def tracker_names(report_to: str | Sequence[str] | None, tensorboard: bool = False) -> list[str]:
-    "The trackers that are asked for, each once. One that is unknown or not installed is an error."
-    given = list(report_to) if isinstance(report_to, list | tuple | set) else [report_to] if report_to else []
-    names = list(dict.fromkeys([*map(str, given), *["tensorboard"] * bool(tensorboard)]))
-    for name in names:
-        check_choice("report_to", name, TRACKERS)
-        if not getattr(find_spec(name), "origin", None):  # a folder of logs called wandb/ is no package
-            raise FasthugsError(f"{name} is not installed; run `pip install {name}`, or do not log to it.")
-    return names
+# %% ../../../nbs/runs/reports/trackers.ipynb #857c59ad
+_SEND_SECONDS = 15.0
+
+
+def _without_paths(value: object) -> object:
+    "A setting for a server to see: of a file or a folder, only its last name."
+    if isinstance(value, list):
+        return list(map(_without_paths, value))
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
+
+
+class Tracking:
+    "Sends a run's records to the trackers in `names`. One that fails is dropped with a warning."
+
+    def __init__(self, names: Sequence[str], folder: Path, step: int) -> None:
+        self.file, self.has_ended = folder / "trackers.json", False
+        self.trackers: dict[str, Tracker] = {}
+        self.waiting: dict[int, dict[str, float]] = {}
+        settings, known = saved_settings(folder), {}
+        with suppress(OSError, ValueError):
+            known = json.loads(self.file.read_bytes())
+        self.unfinished = digest(repr(settings))
+        settings = {name: _without_paths(value) for name, value in settings.items()}
+        self.runs = known.get("runs", {}) if step or known.get("unfinished") == self.unfinished else {}
+        if known and not self.runs:
+            self.file.unlink()
+        for name in names:
+            with self._guarded(name):
+                run_id, last_step = self.runs.get(name, (None, -1))
+                start = Start(folder, step, settings, run_id, last_step, partial(self._remember, name))
+                self.trackers[name] = TRACKERS[name](start)
+        for record in read_metrics(folder / "metrics.jsonl") if self.trackers else ():
+            self._hold(record)
+        self.sent_at = time.perf_counter()
+
+    def _remember(self, name: str, run_id: str | None, last_step: int) -> None:
+        self.runs[name] = run_id, last_step
+        self._save()
+
+    def _save(self) -> None:
+        write_json(self.file, {"unfinished": None if self.has_ended else self.unfinished, "runs": self.runs})
+
+    @contextmanager
+    def _guarded(self, name: str) -> Iterator[None]:
+        try:
+            with _undisturbed():
+                yield
+        except Exception as error:  # each client has types of its own
+            if tracker := self.trackers.pop(name, None):
+                with suppress(Exception), _undisturbed():
+                    tracker.close(has_failed=True)
+            warn(f"Logging to {name} failed ({first_line(error)}); the run goes on, and metrics.jsonl has every step.")
+
+    def _hold(self, record: Record) -> None:
+        figures = self.waiting.setdefault(record["step"], {})
+        for name, value in record.items():
+            if name != "step" and isinstance(value, int | float) and math.isfinite(value):
+                figures[name] = value
+
+    def add(self, record: Record) -> None:
+        "Take note of `record`, and now and then send the steps before it."
+        if self.trackers:
+            if record["step"] not in self.waiting and time.perf_counter() - self.sent_at >= _SEND_SECONDS:
+                self._send()
+            self._hold(record)
+
+    def _send(self) -> None:
+        steps, self.waiting = self.waiting, {}
+        for name, tracker in list(self.trackers.items()):
+            with self._guarded(name):
+                tracker.log(steps)
+        self.sent_at = time.perf_counter()
+
+    def close(self) -> None:
+        "Send the rest. Unless `has_ended` was set, the tracked runs count as failed."
+        self._send()
+        for name in list(self.trackers):
+            with self._guarded(name):
+                self.trackers.pop(name).close(has_failed=not self.has_ended)
+                self._save()

@@ -6,15 +6,19 @@
 __all__ = []
 
 # %% ../../../nbs/text/reading/columns.ipynb #9d6cfbf7
+import ast
+import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain, groupby, islice
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ...errors import FasthugsError, listed, suggestion
-from .documents import Broken, Labelled, Numbered, Pair, ReadingLog, as_document
-from .nested import LISTS, Steps, follow, strings_in
-from .options import Column
+from ..options import Column
+from .documents import Broken, Labelled, Numbered, Pair, ReadingLog, Records, as_document
 
 # %% ../../../nbs/text/reading/columns.ipynb #a322a157
 class OneOf(str):
@@ -80,6 +84,96 @@ def has_text_name(names: Sequence[object], reading: ReadingLog) -> bool:
             if columns is not reading.label_cols and not is_remembered(reading):
                 return False
     return not USUAL_NAMES.isdisjoint(map(plain_name, names))
+
+# %% ../../../nbs/text/reading/columns.ipynb #53a37896
+Steps = tuple[str, ...]
+LISTS = (list, tuple, np.ndarray)  # pandas keeps the lists of a Parquet file as arrays
+MAX_DEPTH = 32
+
+
+def _enter(value: object, steps: Steps) -> tuple[str | None, Steps]:
+    "The key or position that `steps` choose in `value`, or '*' for every child, and the steps that remain."
+    if not steps:
+        return None, ()
+    if isinstance(value, Mapping):
+        for size in range(len(steps), 0, -1):  # a key may have dots of its own
+            if (key := ".".join(steps[:size])) in value:
+                return key, steps[size:]
+    elif isinstance(value, LISTS):
+        if not (steps[0].isdecimal() and len(steps[0]) < 10):
+            return "*", steps[steps[0] == "*" :]
+        if int(steps[0]) < len(value):
+            return steps[0], steps[1:]
+    if steps[0] == "*" and isinstance(value, Mapping):
+        return "*", steps[1:]
+    raise Broken(f"it has no field {'.'.join(steps)!r}")
+
+
+def _children(value: object, key: str) -> list[object]:
+    if isinstance(value, Mapping):
+        return [value[key]] if key in value else list(value.values())
+    assert isinstance(value, LISTS)
+    return list(value) if key == "*" else [value[int(key)]]
+
+# %% ../../../nbs/text/reading/columns.ipynb #1577e861
+def _as_list(value: object) -> list[object]:
+    return list(value) if isinstance(value, LISTS) else [value]
+
+
+def follow(value: object, paths: Mapping[int, Steps], texts: int, depth: int = 0) -> list[dict[int, object]]:
+    "A row of values for each place that `paths` reach in `value`. The first `texts` paths are texts, the rest labels."
+    if value is None or (isinstance(value, float) and np.isnan(value)):
+        return [dict.fromkeys(paths)]
+    if depth > MAX_DEPTH:
+        raise Broken(f"it is nested more than {MAX_DEPTH} levels deep")
+    branches: dict[str | None, dict[int, Steps]] = {}
+    for number, steps in paths.items():
+        key, rest = _enter(value, steps)
+        branches.setdefault(key, {})[number] = rest
+    rows: list[dict[int, object]] = [{}]
+    for key, branch in branches.items():
+        if key is None:
+            found = [dict.fromkeys(branch, value)]
+        else:
+            found = [row for child in _children(value, key) for row in follow(child, branch, texts, depth + 1)]
+        if key == "*" and min(paths) >= texts:
+            found = [{number: [label for row in found for label in _as_list(row[number])] for number in branch}]
+        if len(rows) > 1 and len(found) > 1:
+            raise Broken("its two texts stand in different lists, so they cannot be paired")
+        rows = [row | more for row in rows for more in found or [dict.fromkeys(branch)]]
+    return rows
+
+# %% ../../../nbs/text/reading/columns.ipynb #4914332c
+def are_ids(keys: Sequence[object]) -> bool:
+    "Whether the keys of an object are the ids of records, and not the names of fields."
+    return len(keys) > 50 or (bool(keys) and all(any(map(str.isdigit, str(key))) for key in keys))
+
+
+def strings_in(value: object, path: str, depth: int = 0) -> Iterator[tuple[str, str]]:
+    "The path and text of the first strings inside `value`, whose own path is `path`."
+    if isinstance(value, str):
+        yield path, value
+    elif isinstance(value, Mapping) and depth < MAX_DEPTH:
+        keyed = are_ids(list(islice(value, 51)))
+        for key, child in islice(value.items(), 10 if keyed else None):
+            yield from strings_in(child, f"{path}.{'*' if keyed else key}", depth + 1)
+    elif isinstance(value, LISTS) and depth < MAX_DEPTH:
+        for child in islice(value, 10):
+            yield from strings_in(child, path if isinstance(child, Mapping) else f"{path}.*", depth + 1)
+
+# %% ../../../nbs/text/reading/columns.ipynb #8ec2642b
+_ITEM = re.compile(r"""(?:np\.\w+\()?('(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|-?\d[\d.]*|nan|None|null)\)?""")
+
+
+def printed_list(text: str) -> list[str | None] | None:
+    "The items of a printed list, tuple or set, with None for a missing one. None if `text` is anything else."
+    if re.fullmatch(r"""(?s)\[.*\]|[({]['"].*[)}]""", text) and re.fullmatch(r"[\s,]*", _ITEM.sub("", text[1:-1])):
+        with suppress(ValueError):
+            return [item if item is None else str(item) for item in json.loads(f"[{text[1:-1]}]")]
+        with suppress(ValueError, SyntaxError):
+            items = _ITEM.findall(text[1:-1])
+            return [ast.literal_eval(item) if item[0] in "'\"" else None if item.isalpha() else item for item in items]
+    return None
 
 # %% ../../../nbs/text/reading/columns.ipynb #a8b97449
 Columns = Sequence[Sequence[object]]  # the first cells of each column
@@ -231,3 +325,35 @@ def field_values(rows: Numbered, fields: Sequence[Field], reading: ReadingLog) -
             else:
                 value = cells[0] if texts == 1 else Pair(*cells[:2])
                 yield number, Labelled(value, cells[texts:]) if reading.label_cols else value
+
+# %% ../../../nbs/text/reading/columns.ipynb #13e92742
+def _cells(record: Mapping, keys: Iterable[object]) -> list[object] | Broken:
+    try:
+        return [record[key] for key in keys]
+    except KeyError:
+        plain = {plain_name(key): value for key, value in record.items()}
+    if missing := [key for key in keys if plain_name(key) not in plain]:
+        return Broken(f"it has no field {missing[0]!r}")
+    return [plain[plain_name(key)] for key in keys]
+
+
+def mapping_records(records: Numbered, source: str, unit: str, reading: ReadingLog) -> Records:
+    "The values of numbered `records`, each of which is a mapping or is itself a document."
+
+    def values() -> Numbered:
+        rest, fields = iter(records), list[Field]()
+        sample = list(islice(rest, SAMPLE_ROWS))
+        for are_mappings, run in groupby(chain(sample, rest), lambda record: isinstance(record[1], Mapping)):
+            if not are_mappings:
+                yield from run
+                continue
+            first = next(run)
+            if not fields:
+                mappings = [record for _, record in [*sample, first] if isinstance(record, Mapping)]
+                names = list({plain_name(name): name for mapping in mappings for name in mapping}.values())
+                fields = choose_fields(names, [list(map(one.get, names)) for one in mappings], source, reading)
+                keys = [names[field.position] for field in fields]
+            rows = ((number, _cells(record, keys)) for number, record in chain([first], run))
+            yield from field_values(rows, fields, reading)
+
+    return Records(values(), f"{source}, {unit}")

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Document', 'MAX_DOCUMENT_CHARS', 'UNDECODED', 'Pair', 'too_long', 'as_text', 'as_document', 'texts_of', 'is_unicode',
-           'ReadingLog']
+           'ReadingLog', 'text_columns']
 
 # %% ../../../nbs/text/reading/documents.ipynb #2b063bcd
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import FasthugsError, warn
-from .options import Column, ReadOptions
+from ..options import Column, ReadOptions
 
 # %% ../../../nbs/text/reading/documents.ipynb #8d6fd4b5
 class Pair(NamedTuple):
@@ -192,3 +192,10 @@ class ReadingLog:
             self.note(f"Passed over {self.empty:,} record(s) with no text.")
         if self.broken:
             self.note(f"Skipped {self.broken:,} broken record(s), the first at {self.first_broken}.")
+
+# %% ../../../nbs/text/reading/documents.ipynb #48b086b1
+def text_columns(documents: Sequence[Document]) -> dict[str, list[object]]:
+    "`documents` as columns of a table, named as transformers' pipeline names them."
+    if documents and isinstance(documents[0], Pair):
+        return {"text": [pair[0] for pair in documents], "text_pair": [pair[1] for pair in documents]}
+    return {"text": list(documents)}

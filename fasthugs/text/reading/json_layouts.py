@@ -14,11 +14,18 @@ from pathlib import Path
 from typing import IO, Any
 
 from fasthugs.errors import FasthugsError, listed
-from fasthugs.text.reading.columns import SAMPLE_ROWS, USUAL_NAMES, has_text_name, plain_name, wordiness
+from fasthugs.text.reading.columns import (
+    SAMPLE_ROWS,
+    USUAL_NAMES,
+    are_ids,
+    has_text_name,
+    mapping_records,
+    plain_name,
+    strings_in,
+    wordiness,
+)
 from fasthugs.text.reading.documents import MAX_DOCUMENT_CHARS, Broken, Numbered, ReadingLog, Records, too_long
 from fasthugs.text.reading.files import open_bytes, open_text, read_lines
-from fasthugs.text.reading.nested import are_ids, strings_in
-from fasthugs.text.reading.records import mapping_records
 
 # %% ../../../nbs/text/reading/json_layouts.ipynb #0ae69bf0
 _DECODER = json.JSONDecoder(strict=False)  # allows a raw tab inside a string

@@ -20,11 +20,11 @@ import pyarrow as pa
 from ...errors import FasthugsError
 from ...folders import PathLike
 from ...options import from_keywords, takes
+from ..options import Column, ReadOptions
+from .columns import mapping_records
 from .documents import Document, ReadingLog, Records
 from .files import expand, file_format, find_files, reading_from
-from .formats import read_file
-from .options import Column, ReadOptions
-from .records import arrow_records, frame_records, mapping_records, restored
+from .formats import arrow_records, frame_records, read_file, restored
 from .tables import Table, table_records
 
 # %% ../../../nbs/text/reading/sources.ipynb #718040b3

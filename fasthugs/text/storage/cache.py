@@ -6,13 +6,17 @@
 __all__ = ['cache_folder', 'cached_store', 'prepare', 'list_cache', 'size_of', 'clear_cache']
 
 # %% ../../../nbs/text/storage/cache.ipynb #1d9f5c88
+import gzip
 import hashlib
+import json
 import os
 import pickle
 import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any, NamedTuple
@@ -21,23 +25,29 @@ from filelock import Timeout
 from platformdirs import user_cache_path
 
 from ... import __version__
-from ...errors import FasthugsError, warn
-from ...folders import PathLike, check_not_input, check_ours, lock_beside, new_folder, writing_to
-from ...options import from_keywords, names, takes
+from ...console import progress_bar
+from ...errors import FasthugsError, first_line, warn
+from fasthugs.folders import (
+    PathLike,
+    built_once,
+    check_not_input,
+    check_ours,
+    lock_beside,
+    marker,
+    new_folder,
+    read_manifest,
+    write_json,
+    writing_to,
+)
+from ...options import check_counts, from_keywords, names, takes
+from ..options import ReadOptions
 from ..reading.columns import is_remembered
 from ..reading.documents import Document, ReadingLog
 from ..reading.files import file_format, find_files, reading_from
-from ..reading.options import ReadOptions
+from ..reading.formats import restored
 from ..reading.sources import Paths, Source, matches_in, paths_in, read_source
 from ..split import document_hash
-from fasthugs.text.storage.store import (
-    STORE_FORMAT,
-    DamagedStoreError,
-    Encode,
-    TokenStore,
-    in_batches,
-    write_store,
-)
+from .store import STORE_FORMAT, DamagedStoreError, Encode, TokenStore, in_batches, write_store
 from ..vocabulary.vocab import TokenizerSource, Vocab, digest
 
 # %% ../../../nbs/text/storage/cache.ipynb #b3a12581
@@ -182,3 +192,77 @@ def clear_cache(cache_dir: PathLike | None = None) -> int:
                 freed += size_of(path)
                 shutil.rmtree(path)
     return freed
+
+# %% ../../../nbs/text/storage/cache.ipynb #e3156e50
+_FORMAT = 1
+_RECORDS = "records.jsonl.gz"
+
+
+@dataclass(frozen=True)
+class HubSplit:
+    "A split of a dataset on the Hub, or its `first` records. The fields are named after the flags."
+
+    dataset: str
+    dataset_config: str | None = None
+    split: str = "train"
+    first: int | None = None
+    dataset_revision: str | None = None
+
+    def __post_init__(self) -> None:
+        check_counts(first=self.first)
+
+# %% ../../../nbs/text/storage/cache.ipynb #f82076d5
+def _records(wanted: HubSplit, token: str | None) -> Iterator[object]:
+    try:
+        from datasets import load_dataset
+    except ImportError as error:
+        raise FasthugsError("--dataset needs the datasets package; `pip install datasets`.") from error
+    try:
+        where = {"split": wanted.split, "revision": wanted.dataset_revision, "token": token}
+        stream = load_dataset(wanted.dataset, wanted.dataset_config, streaming=True, **where)
+        features = stream.features and stream.features.to_dict()
+        for record in islice(stream.decode(False) if features else stream, wanted.first):
+            yield restored(record, features)
+    except Exception as error:  # each file format and HTTP client raises types of its own
+        reason = " ".join(str(error).partition("Example of usage")[0].split())[:500] or first_line(error)
+        raise FasthugsError(
+            f"Could not read the dataset {wanted.dataset} ({reason.rstrip('.')}); "
+            "check its name, --dataset-config, --split, the network, and for a private one the token."
+        ) from error
+
+# %% ../../../nbs/text/storage/cache.ipynb #074972b0
+def _as_text(value: object) -> str | None:
+    "A value that JSON cannot hold: a date becomes text, and the bytes of a picture or a sound become null."
+    return None if isinstance(value, bytes) else str(value)
+
+
+def _write(folder: Path, wanted: HubSplit, token: str | None) -> None:
+    count = 0
+    with gzip.open(folder / _RECORDS, "wt", compresslevel=1, encoding="ascii") as file:
+        for record in progress_bar(
+            iterable=_records(wanted, token), desc="Fetching", total=wanted.first, unit=" records"
+        ):
+            file.write(json.dumps(record, default=_as_text) + "\n")
+            count += 1
+    if not count:
+        raise FasthugsError(f"The split {wanted.split!r} of {wanted.dataset} is empty; give another.")
+    write_json(marker(folder, "dataset"), {"format": _FORMAT, "records": count, "origin": asdict(wanted)})
+
+# %% ../../../nbs/text/storage/cache.ipynb #f7fc8633
+def fetched(wanted: HubSplit, cache_dir: PathLike | None = None, token: str | None = None) -> Path:
+    "The file with the `wanted` records, fetched only if the cache lacks it. A second process waits for the first."
+    folder = cache_folder(cache_dir) / f"dataset-{digest(asdict(wanted))}"
+    return built_once(folder / _RECORDS, lambda partial: _write(partial, wanted, token))
+
+# %% ../../../nbs/text/storage/cache.ipynb #d560adec
+def origin_of(file: PathLike) -> HubSplit | None:
+    "The dataset and split that `file` holds, or None if `fetched` did not write it."
+    manifest = marker(Path(file).parent, "dataset")
+    is_ours = Path(file).name == _RECORDS and manifest.is_file()
+    return HubSplit(**read_manifest(manifest, _FORMAT)["origin"]) if is_ours else None
+
+
+def list_datasets(cache_dir: PathLike | None = None) -> dict[Path, HubSplit]:
+    "The fetched files in the cache, and what each holds."
+    files = sorted(cache_folder(cache_dir).glob(f"dataset-*/{_RECORDS}"))
+    return {file: origin for file in files if (origin := origin_of(file))}

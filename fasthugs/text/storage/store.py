@@ -17,9 +17,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ...console import progress_bar
 from ...errors import FasthugsError, first_line
 from ...folders import PathLike, marker, read_manifest, recovered, write_json
-from ...progress import progress_bar
 from ..reading.documents import Document, Pair, ReadingLog
 from ..split import Keyed
 from ..vocabulary.ragged import NO_PAIR, Ragged

@@ -16,18 +16,23 @@ from typing import Any
 
 import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import (
+    AutoTokenizer,
+    BertweetTokenizer,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+    TokenizersBackend,
+)
 
 from ...errors import FasthugsError, FasthugsWarning, warn
 from ...folders import PathLike, check_ours, claim, lock_beside, marker, updated_folder, write_json, writing_to
 from ...hub import Hub
 from ...options import check_choice, check_counts, from_keywords, takes
-from ...portable import write_tokenizer
+from ..options import SplitOptions
 from ..reading.columns import ColumnError
 from ..reading.documents import Document, texts_of
 from ..reading.sources import Paths, Source, Texts, matches_in, read_documents
 from ..split import Keyed, Sources, Split
-from ..split_options import SplitOptions
 from .tokenizing import training_parts
 
 # %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #e941640d
@@ -146,6 +151,52 @@ def _trained(texts: Iterator[str], vocab_size: int, kind: str, lowercase: bool) 
     frame = [(token, backend.token_to_id(token)) for token in ("[CLS]", "[SEP]")]
     backend.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", frame)
     return PreTrainedTokenizerFast(tokenizer_object=backend, **_SPECIALS)
+
+# %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #63cfe8b2
+def _older_settings(tok: PreTrainedTokenizerBase, saved: dict[str, object]) -> dict[str, object]:
+    "The `saved` tokenizer config, with what transformers 4 would otherwise assume or miss."
+    settings = saved | {"model_input_names": tok.model_input_names}
+    if isinstance(saved.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    splitter = tok.backend_tokenizer.pre_tokenizer if isinstance(tok, TokenizersBackend) else None
+    if splitter and hasattr(splitter, "add_prefix_space"):
+        settings["add_prefix_space"] = splitter.add_prefix_space
+    return settings
+
+# %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #f12eb0d8
+def _reloaded(folder: Path, hub: Hub) -> PreTrainedTokenizerBase | None:
+    "The tokenizer that loads from `folder`, or None if none does."
+    try:
+        return hub.load(AutoTokenizer, folder, "tokenizer")
+    except FasthugsError:
+        return None
+
+
+def _behaviour(tok: PreTrainedTokenizerBase) -> object:
+    "Something to compare tokenizers by: a fast one's parts, or how any other cuts a sample of its own tokens."
+    pieces = tok.get_vocab()
+    if isinstance(tok, TokenizersBackend):
+        backend = tok.backend_tokenizer
+        return pieces, [part and part.__getstate__() for part in (backend.normalizer, backend.pre_tokenizer)]
+    return pieces, tok.tokenize(tok.convert_tokens_to_string(sorted(pieces)[:: len(pieces) // 500 + 1]))
+
+
+def write_tokenizer(tok: PreTrainedTokenizerBase, folder: Path, hub: Hub) -> None:
+    "Save `tok` so that both major versions cut text as it does."
+    tok.save_pretrained(folder)
+    if isinstance(tok, BertweetTokenizer):  # it reads a count after each merge, and writes none
+        merges = "".join(f"{' '.join(pair)} 1\n" for pair in sorted(tok.bpe_ranks, key=tok.bpe_ranks.__getitem__))
+        (folder / tok.vocab_files_names["merges_file"]).write_text(merges, encoding="utf-8")
+    settings = _older_settings(tok, json.loads((folder / "tokenizer_config.json").read_bytes()))
+    again = None if type(tok) is TokenizersBackend else _reloaded(folder, hub)
+    if again is None or type(again) is TokenizersBackend or _behaviour(again) != _behaviour(tok):
+        if isinstance(tok, TokenizersBackend):
+            settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        else:
+            warn(
+                f"The saved {type(tok).__name__} does not load as it was; copy its original files over the saved ones."
+            )
+    write_json(folder / "tokenizer_config.json", settings)
 
 # %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #565b6e40
 def save_tokenizer(tok: PreTrainedTokenizerFast, path: PathLike) -> None:

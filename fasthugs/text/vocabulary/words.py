@@ -9,12 +9,14 @@ __all__ = ['MAX_WORD_TOKENS', 'find_words', 'WordFinder']
 import codecs
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
-from itertools import groupby
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import groupby, pairwise
 
 import numpy as np
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from .ragged import Ragged
 from .vocab import Vocab
 
 # %% ../../../nbs/text/vocabulary/words.ipynb #1d5c20f7
@@ -131,3 +133,44 @@ class WordFinder:
         starts[:, 0] = True
         into_word = columns - np.maximum.accumulate(np.where(starts, columns, 0), 1)
         return starts | (into_word % MAX_WORD_TOKENS == 0)
+
+# %% ../../../nbs/text/vocabulary/words.ipynb #0b92c43b
+@cache
+def _word_pattern() -> re.Pattern[str]:
+    marks = "".join(char for char in map(chr, range(0x80, 0x20000)) if unicodedata.category(char)[0] == "P")
+    by_itself = "!-/:-@\\[-`{-~\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff" + marks
+    return re.compile(rf"[{by_itself}]|[^\s{by_itself}]+")
+
+
+def word_edges(text: str) -> Iterator[tuple[int, int]]:
+    "The start and end of each word of raw text."
+    return (word.span() for word in _word_pattern().finditer(text))
+
+
+def word_spans(text: str) -> np.ndarray:
+    "Where each word of raw text starts and ends, `[words, 2]`."
+    return np.array(list(word_edges(text)), np.int64).reshape(-1, 2)
+
+
+def joined_spans(words: Sequence[str]) -> np.ndarray:
+    "Where each of `words` starts and ends once they are joined by spaces."
+    sizes = np.array([len(word) for word in words], np.int64)
+    ends = np.cumsum(sizes + 1) - 1
+    return np.stack([ends - sizes, ends], 1)
+
+# %% ../../../nbs/text/vocabulary/words.ipynb #086f496c
+def token_ends(
+    texts: Sequence[str], spans: Sequence[np.ndarray], vocab: Vocab
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    "The ids of each text, and the character at which each token ends."
+    if vocab.tok.is_fast:
+        for start in range(0, len(texts), 1000):
+            yield from vocab._literal.with_ends(list(texts[start : start + 1000]))  # type: ignore[union-attr]
+        return
+    known: dict[str, np.ndarray] = {}
+    for text, (_, ends) in zip(texts, (own.T for own in spans)):
+        words = [text[start:end] for start, end in pairwise([0, *ends])]
+        new = list(set(words) - known.keys())
+        known.update(zip(new, vocab.encode(new)))
+        rows = Ragged.of([known[word] for word in words])
+        yield rows.ids, ends.repeat(rows.lengths)
