@@ -98,17 +98,6 @@ def without_load_report(head_may_differ: bool = False) -> Iterator[None]:
     finally:
         logger.removeFilter(is_other)
 
-# %% ../nbs/hub.ipynb #dfaa8924
-def saved_settings(folder: Path) -> dict[str, object]:
-    "The settings in the `config.yml` of the run in `folder`; empty if that is missing or unreadable."
-    with suppress(OSError, ValueError, TypeError, yaml.YAMLError):
-        return {
-            name: value
-            for name, value in dict(yaml.safe_load((folder / "config.yml").read_bytes())).items()
-            if name != "format"
-        }
-    return {}
-
 # %% ../nbs/hub.ipynb #aaa59db0
 def _is_run(folder: Path) -> bool:
     "Whether `folder` is the folder of a run, or of several, and not itself a model."
@@ -142,6 +131,17 @@ def checkpoint_at(name: PathLike) -> str:
     newest = max(checkpoint_steps(run), default=0)
     exported = last_export(run).get("step", newest if any(run.glob("model/*.safetensors")) else 0)
     return str(run / "checkpoints" / f"step-{newest:08d}" if newest > exported else run / "model")
+
+# %% ../nbs/hub.ipynb #3dab547f
+def saved_settings(folder: Path) -> dict[str, object]:
+    "The settings in the `config.yml` of the run in `folder`; empty if that is missing or unreadable."
+    with suppress(OSError, ValueError, TypeError, yaml.YAMLError):
+        return {
+            name: value
+            for name, value in dict(yaml.safe_load((folder / "config.yml").read_bytes())).items()
+            if name != "format"
+        }
+    return {}
 
 # %% ../nbs/hub.ipynb #3b6c05e6
 def _check_exists(path: Path) -> None:
@@ -190,15 +190,11 @@ def completing(checkpoint: Path) -> Iterator[None]:
 def _described_in(checkpoint: Path, what: str) -> tuple[str, str | None]:
     "The name and revision of the config or the tokenizer that belongs to a partial `checkpoint`."
     run = checkpoint.resolve().parents[1]
-    own = (
-        [checkpoint / "stock"]
-        if (checkpoint / "stock").exists()
-        else [run / "model", *[run / what] * (what == "tokenizer")]
-    )
-    for folder in own:
+    has_adapters = (checkpoint / "stock").exists()
+    for folder in [checkpoint / "stock"] if has_adapters else [run / "model", run / what]:
         if (folder / "tokenizer_config.json").exists():
             return str(folder), None
-    if len(own) == 1 and own[0].name == "stock" or not (name := (settings := saved_settings(run)).get(what)):
+    if has_adapters or not (name := (settings := saved_settings(run)).get(what)):
         raise FasthugsError(f"its {what} was given in Python")
     return str(name), str(settings["revision"]) if name == settings.get("model") and "revision" in settings else None
 

@@ -23,6 +23,56 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
+# %% ../../nbs/model/attention.ipynb #31bb1306
+def rounded(tokens: int) -> int:
+    "`tokens` rounded up to one of 32 sizes between two powers of two, and always to a multiple of 64."
+    step = max(1 << tokens.bit_length() >> 6, 64)
+    return -(-tokens // step) * step
+
+# %% ../../nbs/model/attention.ipynb #d6b3517b
+@dataclass(frozen=True)
+class Packed:
+    "The real tokens without their padding. The indices are worked out on the CPU, so nothing waits for the device."
+
+    sources: Tensor  # each token's place in the flattened batch
+    edges: Tensor  # where each row starts, and the end
+    longest: int
+    targets: Tensor
+    is_last: bool = False
+
+    @classmethod
+    def of(cls, lengths: np.ndarray, length: int, positions: Tensor) -> "Packed":
+        "The layout for rows of these `lengths`, padded to `length`, with targets at the flat `positions`."
+        sources = np.flatnonzero(np.arange(length) < lengths[:, None])
+        total = rounded(len(sources))
+        edges = np.concatenate([lengths.cumsum() - lengths, np.arange(len(sources), total, length), [total]])
+        filled, starts = np.pad(sources, (0, total - len(sources))), torch.from_numpy(edges.astype(np.int32))
+        targets = sources.searchsorted(positions.numpy(force=True))
+        return cls(torch.from_numpy(filled), starts, length, torch.from_numpy(targets))
+
+    def to(self, device: torch.device) -> "Packed":
+        sources, edges, targets = (to_device(part, device) for part in (self.sources, self.edges, self.targets))
+        return replace(self, sources=sources, edges=edges, targets=targets)
+
+    def flat(self, x: Tensor) -> Tensor:
+        return x.flatten(0, 1).index_select(0, self.sources)
+
+    def at_targets(self) -> "Packed":
+        return replace(self, is_last=True)
+
+    def kept(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self.targets) if self.is_last else x
+
+    def queried(self, x: Tensor, window: int | None = None) -> Tensor:
+        return x
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, p: float, window: int | None = None) -> Tensor:
+        rows, side = (self.edges, self.edges, self.longest, self.longest), -1 if window is None else window
+        mixed, *_ = torch.ops.aten._flash_attention_forward(
+            query, key, value, *rows, p, False, False, window_size_left=side, window_size_right=side
+        )
+        return self.kept(mixed.flatten(1))
+
 # %% ../../nbs/model/attention.ipynb #0abe364a
 class Targets(NamedTuple):
     "The positions at which logits are wanted, row after row and from left to right."
@@ -31,7 +81,7 @@ class Targets(NamedTuple):
     used: Tensor | None  # [targets], into the flattened slots; None for all of them
     positions: Tensor  # [targets], into the flattened batch
     padded: bool = True  # False lets attention do without a mask
-    lengths: tuple[int, ...] = ()  # of the rows, which lets attention leave the padding out; empty if unknown
+    packed: Packed | None = None  # the rows without their padding, where that can be left out
     pairs: bool | None = None  # whether a row holds two texts; None for whatever the model was built for
 
     @classmethod
@@ -51,9 +101,9 @@ class Targets(NamedTuple):
     def to(self, device: torch.device) -> "Targets":
         "These targets on `device`."
         used = None if self.used is None else to_device(self.used, device)
-        return self._replace(
-            columns=to_device(self.columns, device), used=used, positions=to_device(self.positions, device)
-        )
+        columns, positions = to_device(self.columns, device), to_device(self.positions, device)
+        packed = self.packed and self.packed.to(device)
+        return self._replace(columns=columns, used=used, positions=positions, packed=packed)
 
     def in_slots(self, hidden: Tensor) -> Tensor:
         "`[rows, length, width]` to `[rows, slots, width]`."
@@ -122,15 +172,15 @@ class _WithNeighbours(torch.autograd.Function):
         return total.flatten(0, 1)[: ctx.tokens], None
 
 # %% ../../nbs/model/attention.ipynb #c3117fe5
-def window_mask(real: Tensor, reach: int, dtype: torch.dtype) -> Tensor:
-    "The mask `[blocks, 1, reach, 3 * reach]` for a batch whose `real` `[rows, length]` is False at padding."
+def window_mask(real: Tensor, window: int, dtype: torch.dtype) -> Tensor:
+    "The mask `[blocks, 1, window, 3 * window]` for a batch whose `real` `[rows, length]` is False at padding."
     rows = (real * torch.arange(1, len(real) + 1, device=real.device)[:, None]).flatten()
     of_queries, of_keys = (
-        _padded(rows, 0, reach).view(-1, reach),
-        _padded(rows, reach, reach).unfold(0, 3 * reach, reach),
+        _padded(rows, 0, window).view(-1, window),
+        _padded(rows, window, window).unfold(0, 3 * window, window),
     )
-    places = torch.arange(3 * reach, device=real.device)
-    is_near = (places[reach : 2 * reach, None] - places).abs() <= reach
+    places = torch.arange(3 * window, device=real.device)
+    is_near = (places[window : 2 * window, None] - places).abs() <= window
     return additive(is_near & (of_queries[:, :, None] == of_keys[:, None]), dtype)[:, None]
 
 # %% ../../nbs/model/attention.ipynb #81290649
@@ -153,14 +203,14 @@ class Layout(Protocol):
     def kept(self, x: Tensor) -> Tensor:
         "Of `x` `[tokens, ...]`, the tokens that get an output."
 
-    def asking(self, x: Tensor, reach: int | None = None) -> Tensor:
+    def queried(self, x: Tensor, window: int | None = None) -> Tensor:
         "Of `x` `[tokens, ...]`, the tokens that `attend` needs queries for."
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, p: float, reach: int | None = None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, p: float, window: int | None = None) -> Tensor:
         "From `[tokens, heads, width]` to `[kept tokens, heads * width]`, with dropout `p`."
 
 # %% ../../nbs/model/attention.ipynb #07287ebd
-_LEAST_REACHES_IN_A_ROW = 6
+_LEAST_WINDOWS_IN_A_ROW = 6
 
 
 @dataclass(frozen=True)
@@ -171,7 +221,7 @@ class Padded:
     targets: Targets
     drops_attention: bool = False
     is_last: bool = False
-    masks: dict[int | None, Tensor | None] = field(default_factory=dict)  # by reach, for all the layers
+    masks: dict[int | None, Tensor | None] = field(default_factory=dict)  # by window, for all the layers
 
     def flat(self, x: Tensor) -> Tensor:
         return x.flatten(0, 1)
@@ -185,79 +235,32 @@ class Padded:
     def kept(self, x: Tensor) -> Tensor:
         return self.targets.pick(self._rows(x)) if self.is_last else x
 
-    def _goes_by_blocks(self, reach: int | None) -> bool:
-        is_long = reach and self.real.shape[1] > _LEAST_REACHES_IN_A_ROW * reach
+    def _goes_by_blocks(self, window: int | None) -> bool:
+        is_long = window and self.real.shape[1] > _LEAST_WINDOWS_IN_A_ROW * window
         return bool(is_long) and not self.drops_attention and self.targets.used is not None
 
-    def asking(self, x: Tensor, reach: int | None = None) -> Tensor:
-        is_narrow = self.is_last and not self._goes_by_blocks(reach)
+    def queried(self, x: Tensor, window: int | None = None) -> Tensor:
+        is_narrow = self.is_last and not self._goes_by_blocks(window)
         return self.flat(self.targets.in_slots(self._rows(x))) if is_narrow else x
 
-    def _mask(self, reach: int | None, dtype: torch.dtype) -> Tensor | None:
-        if reach and self._goes_by_blocks(reach):
-            return window_mask(self.real, reach, dtype)
+    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor | None:
+        if window and self._goes_by_blocks(window):
+            return window_mask(self.real, window, dtype)
         keys = torch.arange(self.real.shape[1], device=self.real.device)
         allowed = self.real[:, None, None] if self.targets.padded else None
-        if reach is not None and len(keys) > reach + 1:
+        if window is not None and len(keys) > window + 1:
             distances = ((self.targets.columns if self.is_last else keys[None])[:, None, :, None] - keys).abs()
-            near = distances <= reach
+            near = distances <= window
             allowed = near if allowed is None else (near & allowed) | (distances == 0)  # no row of keys is empty
         return None if allowed is None else additive(allowed, dtype)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, p: float, reach: int | None = None) -> Tensor:
-        if reach not in self.masks:
-            self.masks[reach] = self._mask(reach, query.dtype)
-        if (mask := self.masks[reach]) is not None and self._goes_by_blocks(reach):
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, p: float, window: int | None = None) -> Tensor:
+        if window not in self.masks:
+            self.masks[window] = self._mask(window, query.dtype)
+        if (mask := self.masks[window]) is not None and self._goes_by_blocks(window):
             return self.kept(attend_nearby(query, key, value, mask))
         mixed = attend(self._rows(query), self._rows(key), self._rows(value), mask, p)
         return self.targets.from_slots(mixed) if self.is_last else self.flat(mixed)
-
-# %% ../../nbs/model/attention.ipynb #0f5b502c
-def rounded(tokens: int) -> int:
-    "`tokens` rounded up to one of 32 sizes between two powers of two, and always to a multiple of 64."
-    step = max(1 << tokens.bit_length() >> 6, 64)
-    return -(-tokens // step) * step
-
-# %% ../../nbs/model/attention.ipynb #52ac9c9c
-@dataclass(frozen=True)
-class Packed:
-    "The real tokens without their padding. The indices are worked out on the CPU, so nothing waits for the device."
-
-    sources: Tensor  # each token's place in the flattened batch
-    edges: Tensor  # where each row starts, and the end
-    longest: int
-    targets: Tensor
-    is_last: bool = False
-
-    @classmethod
-    def of(cls, targets: Targets, length: int) -> "Packed":
-        "The layout for a batch whose rows are padded to `length`."
-        lengths, device = np.array(targets.lengths), targets.positions.device
-        sources = np.flatnonzero(np.arange(length) < lengths[:, None])
-        total = rounded(len(sources))
-        edges = np.concatenate([lengths.cumsum() - lengths, np.arange(len(sources), total, length), [total]])
-        sources, edges = np.pad(sources, (0, total - len(sources))), edges.astype(np.int32)
-        on_device, starts = (to_device(torch.from_numpy(part), device) for part in (sources, edges))
-        return cls(on_device, starts, length, starts[targets.positions // length] + targets.positions % length)
-
-    def flat(self, x: Tensor) -> Tensor:
-        return x.flatten(0, 1).index_select(0, self.sources)
-
-    def at_targets(self) -> "Packed":
-        return replace(self, is_last=True)
-
-    def kept(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self.targets) if self.is_last else x
-
-    def asking(self, x: Tensor, reach: int | None = None) -> Tensor:
-        return x
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, p: float, reach: int | None = None) -> Tensor:
-        rows, window = (self.edges, self.edges, self.longest, self.longest), -1 if reach is None else reach
-        mixed, *_ = torch.ops.aten._flash_attention_forward(
-            query, key, value, *rows, p, False, False, window_size_left=window, window_size_right=window
-        )
-        return self.kept(mixed.flatten(1))
 
 # %% ../../nbs/model/attention.ipynb #c10f6f40
 def has_flash_attention(device: torch.device, head_width: int) -> bool:
@@ -270,6 +273,6 @@ def has_flash_attention(device: torch.device, head_width: int) -> bool:
 
 def layout_for(real: Tensor, targets: Targets, head_width: int, drops_attention: bool = False) -> Layout:
     "The faster layout for a batch."
-    if targets.lengths and has_flash_attention(real.device, head_width):
-        return Packed.of(targets, real.shape[1])
+    if targets.packed and has_flash_attention(real.device, head_width):
+        return targets.packed
     return Padded(real, targets, drops_attention)

@@ -50,11 +50,11 @@ def _bert_rest(layer: StockModel, mixed: Tensor, hidden: Tensor) -> Tensor:
 def _bert_layer(layer: StockModel, hidden: Tensor, layout: Layout, inputs: Inputs) -> Tensor:
     attention = layer.attention.self
     heads = (-1, attention.num_attention_heads, attention.attention_head_size)
-    if (asking := layout.asking(hidden)) is hidden:
+    if (queried := layout.queried(hidden)) is hidden:
         projected = linear(hidden, attention.query, attention.key, attention.value)
         query, key, value = projected.unflatten(-1, heads).unbind(1)
     else:
-        query = linear(asking, attention.query).unflatten(-1, heads[1:])
+        query = linear(queried, attention.query).unflatten(-1, heads[1:])
         key, value = linear(hidden, attention.key, attention.value).unflatten(-1, heads).unbind(1)
     mixed = layout.attend(query, key, value, rate(attention.dropout))
     return inputs.run_piece(_bert_rest, layer, mixed, layout.kept(hidden))
@@ -131,13 +131,13 @@ def _attention_dropout(layer: StockModel) -> float:
 
 
 def _modernbert_layer(
-    layer: StockModel, hidden: Tensor, layout: Layout, inputs: Inputs, reach: int | None, cos: Tensor, sin: Tensor
+    layer: StockModel, hidden: Tensor, layout: Layout, inputs: Inputs, window: int | None, cos: Tensor, sin: Tensor
 ) -> Tensor:
     if isinstance(layer.attn_norm, nn.Identity):  # the first layer, which would need a graph of its own
         query, key, value = _modernbert_projected(layer, hidden, cos, sin)
     else:
         query, key, value = inputs.run_piece(_modernbert_projected, layer, hidden, cos, sin)
-    mixed = layout.attend(layout.asking(query, reach), key, value, _attention_dropout(layer), reach)
+    mixed = layout.attend(layout.queried(query, window), key, value, _attention_dropout(layer), window)
     return inputs.run_piece(_modernbert_rest, layer, mixed, layout.kept(hidden))
 
 # %% ../../nbs/model/encoders.ipynb #1495794b

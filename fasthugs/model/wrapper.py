@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.hooks import RemovableHandle
 
 from ..data.transforms import too_long_error
 from ..errors import FasthugsError
@@ -79,6 +80,7 @@ class WrappedModel(nn.Module):
     recipe: Mapping[str, object] | None = None  # the settings of its last run, which an export keeps
     trained_length: int | None = None  # the longest rows that it has been trained on here
     checked: frozenset[tuple] = frozenset()  # the conditions in which the fast path has agreed with the stock one
+    kept_path: tuple[int, FastPath | None] = (-1, None)  # for one fit, with the number of hooks made until then
 
     def __init__(
         self,
@@ -97,9 +99,21 @@ class WrappedModel(nn.Module):
     @property
     def encoder(self) -> FastPath | None:
         "The fast encoder, if one can be used right now."
+        hooks, kept = self.kept_path
+        if self.fast and kept and hooks == RemovableHandle.next_id:
+            return kept
         family = family_of(self.hf_model) if self.fast else None
         encoder = self._fast_path(family) if family else None
         return encoder if encoder and is_untouched(self.hf_model, bool(self.lora)) else None
+
+    @contextmanager
+    def keeping_path(self) -> Iterator[None]:
+        "Choose the path through the model once for the block. Only a new hook reopens the choice."
+        self.kept_path = RemovableHandle.next_id, self.encoder
+        try:
+            yield
+        finally:
+            del self.kept_path
 
     @property
     def is_compiling(self) -> bool:

@@ -349,7 +349,11 @@ class ResumableLearner(MeasuringLearner):
             self.place_model()
             self.model.zero_grad()  # an interrupted fit can leave gradients behind
             cbs = args[2] if len(args) > 2 else kwargs.get("cbs")
-            with self.ranks.explaining_losses(), explaining_memory(train, self._release), self._usual_precision(cbs):
+            with (
+                self.ranks.explaining_lost_ranks(),
+                explaining_memory(train, self._release),
+                self._usual_precision(cbs),
+            ):
                 with self.live.cleanup:
                     super().fit(n_epoch, *args, **kwargs)
                 self.ranks.total(0)  # so that every rank finds what the first one wrote

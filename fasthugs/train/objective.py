@@ -18,20 +18,20 @@ from fastai.learner import Metric
 from torch import Tensor, nn
 from transformers import AutoModelForMaskedLM
 
-from fasthugs.data.masking import IGNORE
-from fasthugs.errors import FasthugsError
-from fasthugs.folders import PathLike
-from fasthugs.model.attention import Targets, to_device
-from fasthugs.model.export import save_pretrained
-from fasthugs.model.heads import Head
-from fasthugs.model.kernels import DeferredLogits
-from fasthugs.model.wrapper import WrappedModel
-from fasthugs.train.metrics import MLMLoss, TargetAccuracy
+from ..data.masking import IGNORE
+from ..errors import FasthugsError
+from ..folders import PathLike
+from ..model.attention import Packed, Targets, to_device
+from ..model.export import save_pretrained
+from ..model.heads import Head
+from ..model.kernels import DeferredLogits
+from ..model.wrapper import WrappedModel
+from .metrics import MLMLoss, TargetAccuracy
 
 # %% ../../nbs/train/objective.ipynb #ff1441e8
 @dataclass(frozen=True)
 class Batch:
-    "Ids, the positions that are scored, and their answers."
+    "Ids, the positions that are scored with the layout of the rows, and the answers."
 
     ids: Tensor  # [rows, length]
     targets: Targets
@@ -51,8 +51,9 @@ class Batch:
         real = (ids != pad_id).cpu().numpy()
         tokens, lengths = int(real.sum()), real.sum(1)
         targets = Targets.where(scored, padded=tokens < ids.numel())
+        # Packing needs all the padding at the ends of the rows, and none of it scored.
         if lengths.all() and (real[:, 1:] <= real[:, :-1]).all() and real[scored.cpu().numpy()].all():
-            targets = targets._replace(lengths=tuple(lengths.tolist()))  # the padding is at the ends, and unscored
+            targets = targets._replace(packed=Packed.of(lengths, ids.shape[1], targets.positions))
         if len(answers) != len(targets.positions):
             raise FasthugsError(
                 f"A batch has {len(answers)} answers for {len(targets.positions)} scored positions; give one for each."

@@ -77,7 +77,7 @@ class Ranks:
         return outcome[0]
 
     @contextmanager
-    def explaining_losses(self) -> Iterator[None]:
+    def explaining_lost_ranks(self) -> Iterator[None]:
         "Turn the error of a broken connection to another rank into a message that says what to do."
         try:
             yield

@@ -1,5 +1,6 @@
 import math
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch.nn.utils import prune
 from transformers import AutoModelForMaskedLM
 
 from fasthugs.lm import Batch, Callback, mlm_learner
-from fasthugs.model import attention, kernels
+from fasthugs.model import attention, kernels, wrapper
 from fasthugs.train import optimizer
 from fasthugs.train.checking import _distances, _outcome, disagreement
 from tests.model.test_families import check_against_stock, with_lively_weights
@@ -213,12 +214,21 @@ def test_packed_rows_are_exact_and_have_few_shapes(tok, family, as_if_flash):
 
 
 def test_padding_inside_a_row_or_at_a_target_is_not_packed():
-    def lengths(ids, scored):
-        return Batch.of(torch.tensor([ids]), torch.tensor([scored]).bool(), torch.zeros(1), 0).targets.lengths
+    def packed(ids, scored):
+        return Batch.of(torch.tensor([ids]), torch.tensor([scored]).bool(), torch.zeros(1), 0).targets.packed
 
-    assert (
-        lengths([2, 7, 0], [0, 1, 0]) == (2,) and lengths([2, 0, 7], [0, 0, 1]) == lengths([2, 7, 0], [0, 0, 1]) == ()
-    )
+    assert packed([2, 7, 0], [0, 1, 0]).edges[:2].tolist() == [0, 2]
+    assert packed([2, 0, 7], [0, 0, 1]) is None and packed([2, 7, 0], [0, 0, 1]) is None
+
+
+def test_a_fit_chooses_its_path_once_but_heeds_a_new_hook(tok, monkeypatch):
+    learn, calls = tiny_learner(tok, texts=TEXTS[:30]), []
+    monkeypatch.setattr(wrapper, "is_untouched", checks := Mock(wraps=wrapper.is_untouched))
+    learn.fit(1)
+    assert checks.call_count == 1 < learn.state.step
+    layer = learn.hf_model.bert.encoder.layer[0]
+    learn.fit(1, cbs=At(1, lambda _: layer.register_forward_hook(lambda *_: calls.append(1))))
+    assert calls
 
 
 @pytest.mark.parametrize("family", ["bert", "modernbert"])
