@@ -30,23 +30,22 @@ def progress_bar(**options: Any) -> tqdm:
         return tqdm(file=sys.stdout, leave=False, **options)
     return tqdm(disable=None if is_leader() else True, leave=False, dynamic_ncols=True, **options)
 
-# %% ../nbs/console.ipynb #f82681db
-_UNLESS_HANDLED = {"SIGHUP": "hung up", "SIGUSR1": "terminated", "SIGUSR2": "terminated", "SIGXCPU": "terminated"}
+# %% ../nbs/console.ipynb #e76ab543
 EXIT_CODES = {"paused": 75, "hung up": 129, "interrupted": 130, "unheard": 141, "terminated": 143}
+_REASONS = {"SIGINT": "interrupted", "SIGHUP": "hung up"}
+_SIGNALS = [one for one in signal.Signals if one.name in "SIGINT SIGTERM SIGHUP SIGUSR1 SIGUSR2 SIGXCPU".split()]
 
 
 def stopping_signals() -> dict[int, str]:
     "The signals on which a run should save and stop, each with the reason that it then records."
-    others = {getattr(signal, name): reason for name, reason in _UNLESS_HANDLED.items() if hasattr(signal, name)}
-    fatal = {number: reason for number, reason in others.items() if signal.getsignal(number) == signal.SIG_DFL}
-    return {signal.SIGINT: "interrupted", signal.SIGTERM: "terminated"} | fatal
+    ours = (one for one in _SIGNALS if one.name in ("SIGINT", "SIGTERM") or signal.getsignal(one) == signal.SIG_DFL)
+    return {one: _REASONS.get(one.name, "terminated") for one in ours}
 
 # %% ../nbs/console.ipynb #8dda2fd2
 def leave_signals_to_parent(worker: int = 0) -> None:
     "Ignore those signals in a worker process, so that it lasts until its parent has saved."
-    for name in ("SIGINT", "SIGTERM", *_UNLESS_HANDLED):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    for one in _SIGNALS:
+        signal.signal(one, signal.SIG_IGN)
 
 # %% ../nbs/console.ipynb #a6afd41c
 def silence(stream: TextIO) -> None:

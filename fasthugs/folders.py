@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['PathLike', 'CHECKPOINT_FORMAT', 'writing_to', 'marker', 'check_writable', 'check_ours', 'claim', 'sync',
-           'replace_file', 'checksum', 'new_folder', 'updated_folder', 'NewerFormatError', 'check_format',
-           'read_manifest', 'write_json', 'DamagedCheckpointError', 'check_undamaged']
+           'replace_file', 'read_manifest', 'write_json', 'DamagedCheckpointError', 'checksum', 'check_undamaged',
+           'new_folder', 'updated_folder']
 
 # %% ../nbs/folders.ipynb #bb85e60b
 import errno
@@ -128,6 +128,26 @@ def replace_file(path: Path, content: str | bytes) -> None:
     with replacing_file(path) as partial:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
+# %% ../nbs/folders.ipynb #b73a0ac1
+def read_manifest(path: Path, newest: int) -> dict[str, Any]:
+    "Read a JSON object, and refuse it if its `format` is later than `newest`."
+    manifest = json.loads(path.read_text(encoding="utf-8"))
+    if (found := manifest["format"]) > newest:
+        raise FasthugsError(f"{path} has format {found} and this fasthugs reads up to {newest}; upgrade fasthugs.")
+    return manifest
+
+
+def write_json(path: Path, content: Mapping[str, object]) -> None:
+    "Write `content` so that a person can read it."
+    replace_file(path, json.dumps(content, indent=1, ensure_ascii=False) + "\n")
+
+# %% ../nbs/folders.ipynb #8ca1b905
+CHECKPOINT_FORMAT = 1
+
+
+class DamagedCheckpointError(FasthugsError):
+    "A checkpoint whose files are not what was written."
+
 
 def checksum(path: Path) -> int:
     "The CRC-32 of a file, by which we know later that it is still what we wrote."
@@ -136,6 +156,19 @@ def checksum(path: Path) -> int:
         while block := file.read(1 << 22):
             crc = zlib.crc32(block, crc)
     return crc
+
+
+def check_undamaged(checkpoint: Path) -> None:
+    "Refuse a checkpoint whose files do not have the checksums in its manifest."
+    try:
+        checksums = read_manifest(checkpoint / "manifest.json", CHECKPOINT_FORMAT)["crc32"]
+        for name in ("state.json", "state.safetensors", "model.safetensors"):
+            if checksum(checkpoint / name) != checksums[name]:
+                raise ValueError(f"{name} is cut short or corrupt")
+    except (FasthugsError, PermissionError):  # a later format, or a file that we may not read, is no damage
+        raise
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DamagedCheckpointError(f"The checkpoint {checkpoint} is damaged ({first_line(error)})") from error
 
 # %% ../nbs/folders.ipynb #981ed475
 def recovered(target: Path) -> Path:
@@ -195,50 +228,6 @@ def updated_folder(path: PathLike, kind: str) -> Iterator[Path]:
         for file in files:
             (place := folder / file.relative_to(partial)).parent.mkdir(parents=True, exist_ok=True)
             file.replace(place)
-
-# %% ../nbs/folders.ipynb #67e01e14
-class NewerFormatError(FasthugsError):
-    "A file or folder that a later release of fasthugs wrote, in a format that this one cannot read."
-
-
-def check_format(stored: dict[str, Any], newest: int, path: PathLike) -> None:
-    "Refuse what was stored in a format after `newest`."
-    if stored["format"] > newest:
-        raise NewerFormatError(
-            f"{path} has format {stored['format']} and this fasthugs reads up to {newest}; upgrade fasthugs."
-        )
-
-
-def read_manifest(path: Path, newest: int) -> dict[str, Any]:
-    "Read a JSON object, and refuse it if its `format` is later than `newest`."
-    manifest = json.loads(path.read_text(encoding="utf-8"))
-    check_format(manifest, newest, path)
-    return manifest
-
-
-def write_json(path: Path, content: Mapping[str, object]) -> None:
-    "Write `content` so that a person can read it."
-    replace_file(path, json.dumps(content, indent=1, ensure_ascii=False) + "\n")
-
-# %% ../nbs/folders.ipynb #e47cb3d0
-CHECKPOINT_FORMAT = 1
-
-
-class DamagedCheckpointError(FasthugsError):
-    "A checkpoint whose files are not what was written."
-
-# %% ../nbs/folders.ipynb #40dc712b
-def check_undamaged(checkpoint: Path) -> None:
-    "Refuse a checkpoint whose files do not have the checksums in its manifest."
-    try:
-        checksums = read_manifest(checkpoint / "manifest.json", CHECKPOINT_FORMAT)["crc32"]
-        for name in ("state.json", "state.safetensors", "model.safetensors"):
-            if checksum(checkpoint / name) != checksums[name]:
-                raise ValueError(f"{name} is cut short or corrupt")
-    except (NewerFormatError, PermissionError):
-        raise
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise DamagedCheckpointError(f"The checkpoint {checkpoint} is damaged ({first_line(error)})") from error
 
 # %% ../nbs/folders.ipynb #593d63db
 _NO_LOCKS_HERE = {errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP}

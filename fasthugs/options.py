@@ -21,7 +21,7 @@ T = TypeVar("T")
 CONFIG_FORMAT = 2  # of the config files that runs save
 
 
-def option(default: Any, help: str, flag: Any = None) -> Any:
+def option(default: object, help: str, flag: object = None) -> Any:
     "A dataclass field that is also a command-line flag. `flag` is the flag's type, if not the field's own."
     return field(default=default, metadata={"help": help, "flag": flag})
 
@@ -58,12 +58,12 @@ def check_whole(least: int, most: int, **values: object) -> None:
             raise FasthugsError(f"{name} is {value!r}; give a whole number of at least {least}.")
 
 # %% ../nbs/options.ipynb #21c98be1
-def check_counts(least: int = 1, **values: Any) -> None:
+def check_counts(least: int = 1, **values: object) -> None:
     "Refuse any of `values` that is not a whole number of at least `least`, or is too large to compute with."
     check_whole(least, _LARGEST_COUNT, **values)
 
 # %% ../nbs/options.ipynb #a880309e
-def check_range(low: float, high: float = math.inf, ends: str = "[]", **values: Any) -> None:
+def check_range(low: float, high: float = math.inf, ends: str = "[]", **values: object) -> None:
     "Refuse any of `values` that is not from `low` to `high`. A round bracket in `ends` leaves that end out."
     bounds = f"{'at least' if ends[0] == '[' else 'above'} {low:g}"
     if high < math.inf:
@@ -77,17 +77,13 @@ def check_range(low: float, high: float = math.inf, ends: str = "[]", **values: 
             raise FasthugsError(f"{name} is {value!r}; give a number that is {bounds}.")
 
 
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     "Refuse a `value` that is not one of `choices`."
     if value not in choices:
         raise FasthugsError(f"{name} is {value!r}; choose one of {', '.join(map(repr, choices))}.")
 
-# %% ../nbs/options.ipynb #35aecaba
-Function = TypeVar("Function", bound=Callable[..., object])
-_Parameter = inspect.Parameter
-
-
-def _keywords(target: Callable[..., object]) -> dict[str, tuple[_Parameter, str]]:
+# %% ../nbs/options.ipynb #609d13b5
+def _keywords(target: Callable[..., object]) -> dict[str, tuple[inspect.Parameter, str]]:
     "The optional parameters of a function or an options class, each with its help."
     target = getattr(target, "__func__", target)  # a class method, named in its class's body
     helps = {field.name: field.metadata.get("help", "") for field in fields(target)} if is_dataclass(target) else {}
@@ -96,6 +92,9 @@ def _keywords(target: Callable[..., object]) -> dict[str, tuple[_Parameter, str]
     return {p.name: (p.replace(kind=p.KEYWORD_ONLY, annotation=p.empty), helps.get(p.name, "")) for p in optional}
 
 # %% ../nbs/options.ipynb #e0e4f176
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
 def takes(*targets: Callable[..., object], but: Collection[str] = ()) -> Callable[[Function], Function]:
     "Add the keywords of `targets` to the signature and the docstring of a function that passes them on."
 

@@ -7,66 +7,84 @@ __all__ = []
 
 # %% ../../nbs/cli/flags.ipynb #6482bbc4
 import argparse
-import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import dataclass, fields
+from decimal import Decimal
+from itertools import chain
 from types import NoneType
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
-import yaml
-from jsonargparse import ActionYesNo, ArgumentParser
+from yaml import SafeLoader
 
-from fasthugs.errors import FasthugsError, suggestion
+from ..errors import FasthugsError
 
 # %% ../../nbs/cli/flags.ipynb #949c7e4e
-class TextLoader(yaml.SafeLoader):
-    "A YAML loader that leaves every value as text. It still understands `null` and the merge key `<<`."
+@dataclass(frozen=True)
+class Flag:
+    "An argument of a command."
 
-    yaml_implicit_resolvers = {
-        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-
-def as_switch(value: object) -> object:
-    "True or False for YAML's words for them, such as `yes` and `off`. Any other value comes back as it is."
-    return TextLoader.bool_values.get(str(value).lower(), value)
-
-# %% ../../nbs/cli/flags.ipynb #ce0aeb92
-class _BadNumberError(argparse.ArgumentTypeError, ValueError):
-    "A value is not the number that its flag takes."
+    kind: object  # a type, such as `int`, `list[str]` or `float | Literal["find"]`
+    help: str
+    default: object = None
+    metavar: str | None = None  # what `--help` calls its value
+    required: bool = False
+    positional: bool = False
 
 
-def _number(value: object) -> float:
-    try:
-        return value if isinstance(value, float) else float(str(value))
-    except ValueError:
-        raise _BadNumberError(f"{str(value)[:40]!r} is not a number") from None
+Flags = dict[str, Flag]
 
 
-def _whole_number(value: object) -> int:
-    with suppress(ValueError):
-        return int(str(value))
-    if not (number := _number(value)).is_integer():  # such as 2e4
-        raise _BadNumberError(f"{str(value)[:40]!r} is not a whole number")
-    return int(number)
+def as_flag(name: str) -> str:
+    "The flag for a Python keyword, such as `--max-seq-len` for `max_seq_len`."
+    return f"--{name.replace('_', '-')}"
+
+# %% ../../nbs/cli/flags.ipynb #58c8684d
+def _with_default(help: str, default: object) -> str:
+    return help if default is None or isinstance(default, bool | list) else f"{help} (default: {default})"
 
 
-def _converter(kind: object) -> object:
-    "The `type` to give the parser for a flag of the type `kind`."
-    words = [word for part in get_args(kind) if get_origin(part) is Literal for word in get_args(part)]
-    if not words:
-        return _whole_number if kind is int else _number if kind is float else kind
-    number: Callable[[object], float] = _whole_number if int in get_args(kind) else _number
+def flags_of(options: type, *only: str, but: Collection[str] = ()) -> Flags:
+    "A flag for each `option` of a dataclass, or for `only` those named."
+    flags = {}
+    for field in fields(options):
+        if field.metadata and field.name not in but and (field.name in only or not only):
+            kinds = (field.metadata["flag"], *get_args(field.type), field.type)
+            kind, help = next(kind for kind in kinds if kind not in (None, NoneType)), field.metadata["help"]
+            is_auto = field.default == "auto"  # which itself leaves the choice to the library
+            flags[field.name] = Flag(kind, help, "auto") if is_auto else Flag(kind, _with_default(help, field.default))
+    return flags
 
-    def number_or_word(value: object) -> object:
-        try:
-            return value if value in words else number(value)
-        except _BadNumberError as error:
-            raise _BadNumberError(f"{error}, nor {words[0]!r}") from None
+# %% ../../nbs/cli/flags.ipynb #18863a90
+def _whole_number(text: str) -> int:
+    if not float(text).is_integer():
+        raise ValueError(text)
+    return int(Decimal(text))  # a float would round a large seed
 
-    return number_or_word
+
+_READERS: dict[object, tuple[str, Callable[[str], object]]] = {
+    str: ("text", str),
+    int: ("a whole number", _whole_number),
+    float: ("a number", float),
+    bool: ("yes or no", lambda text: SafeLoader.bool_values[text.lower()]),
+}
+
+
+def read_value(kind: object, value: object) -> object:
+    "`value` as a `kind`, or a `ValueError` that says what it is not."
+    kinds, text = (kind, *get_args(kind)), str(value)
+    if get_origin(kind) is list:
+        return [read_value(kinds[1], one) for one in (value if isinstance(value, list) else [value])]
+    if not isinstance(value, str | int | float):
+        raise ValueError("it takes a single word or number")
+    words = [word for part in kinds if get_origin(part) is Literal for word in get_args(part)]
+    if text in words:
+        return text
+    readers = dict(_READERS[part] for part in kinds if part in _READERS)
+    for read in readers.values():
+        with suppress(ValueError, KeyError):
+            return read(text)
+    raise ValueError(f"{text[:40]!r} is not {', nor '.join([*readers, *map(repr, words)])}")
 
 # %% ../../nbs/cli/flags.ipynb #a3e7892e
 _HEADINGS = {
@@ -85,98 +103,56 @@ _HEADINGS = {
     "device, memory and speed": "device precision lora gradient_checkpointing compile fast hogwild num_workers",
     "models from the Hugging Face Hub": "revision token trust_remote_code",
 }
-_PLACES = {
-    name: (heading, rank, place)
-    for rank, (heading, names) in enumerate(_HEADINGS.items())
-    for place, name in enumerate(names.split())
-}
-_UNLISTED, _FEW_FLAGS = ("main options", 0, len(_PLACES)), 20
-
-# %% ../../nbs/cli/flags.ipynb #33a03635
-_VALUE_NAMES = dict.fromkeys(["valid", "test", "watch", "pairs", "retrieval", "cloze"], "FILE")
-_VALUE_NAMES |= {"report_to": "NAME", "time_limit": "TIME"}
 
 
-def as_flag(name: str) -> str:
-    "The flag for a Python keyword, such as `--max-seq-len` for `max_seq_len`."
-    return f"--{name.replace('_', '-')}"
+def _under_headings(names: Collection[str]) -> dict[str, list[str]]:
+    groups = {heading: [name for name in own.split() if name in names] for heading, own in _HEADINGS.items()}
+    groups["main options"] += [name for name in names if name not in chain(*groups.values())]
+    return groups if len(names) > 20 else {"options": list(chain(*groups.values()))}
+
+# %% ../../nbs/cli/flags.ipynb #e3d49561
+_METAVARS = dict.fromkeys(["config", "valid", "test", "watch", "pairs", "retrieval", "cloze"], "FILE")
+_METAVARS |= {"report_to": "NAME", "time_limit": "TIME"}
 
 
-class Flags:
-    "The arguments of one command, gathered in any order."
-
-    def __init__(self) -> None:
-        self.positionals: dict[str, dict[str, Any]] = {}
-        self.named: dict[str, dict[str, Any]] = {}
-        self.switches: list[str] = []
-
-    @property
-    def lists(self) -> list[str]:
-        "The names of the flags that take several values."
-        return [name for name, keywords in self.named.items() if "nargs" in keywords]
-
-    def positional(self, name: str, metavar: str | None, help: str | None, **kwargs: object) -> None:
-        self.positionals[name] = {"metavar": metavar, "help": help, **kwargs}
-
-    def flag(self, name: str, kind: object, help: str, default: object = None, **kwargs: object) -> None:
-        "Add a flag whose value has the type `kind`. A `bool` takes no value, and gets a `--no-` form too."
-        help = help if kind is bool or default is None else f"{help} (default: {default})"
-        help = help.replace("%", "%%")  # argparse takes it for a format
-        if kind is bool:
-            self.switches.append(name)
-            self.named[name] = {"action": ActionYesNo(no_prefix="no-"), "default": bool(default), "help": help}
-            return
-        kinds, word = (kind, *get_args(kind)[:1]), _VALUE_NAMES.get(name) or name.split("_")[-1].upper()
-        self.named[name] = {
-            "type": _converter(kind),
-            "default": [default] if "nargs" in kwargs and default is not None else default,
-            "help": help,
-            "metavar": "N" if int in kinds else "X" if float in kinds else word,
-            **kwargs,
-        }
-
-    def options(self, cls: type, only: Collection[str] | None = None) -> None:
-        "Add a flag for each `option` of the dataclass `cls`, or for `only` those named."
-        for field in fields(cls):
-            if field.metadata and (only is None or field.name in only):
-                kinds = (field.metadata["flag"], *get_args(field.type), field.type)
-                kind, help = next(kind for kind in kinds if kind not in (None, NoneType)), field.metadata["help"]
-                if get_origin(kind) is list:
-                    self.flag(field.name, get_args(kind)[0], help, field.default, nargs="+")
-                else:
-                    self.flag(field.name, kind, help, field.default)
-                if field.default != "auto":  # the library fills it in, and so can tell that it was not given
-                    self.named[field.name]["default"] = None
+def _keywords(name: str, flag: Flag) -> dict[str, Any]:
+    "What `add_argument` needs to know of a flag."
+    help = _with_default(flag.help, flag.default).replace("%", "%%")  # argparse takes it for a format
+    is_list, kinds = get_origin(flag.kind) is list, get_args(flag.kind)[:1] or (flag.kind,)
+    if flag.kind is bool:
+        return {"help": help, "action": argparse.BooleanOptionalAction}
+    if flag.positional:
+        return {"help": help, "metavar": flag.metavar, "nargs": "*" if is_list else "?"}
+    metavar = "N" if int in kinds else "X" if float in kinds else _METAVARS.get(name, name.split("_")[-1].upper())
+    # Each --config and each --model adds to the earlier ones. Any other flag replaces its earlier value.
+    action = "append" if name == "config" else "extend" if name == "model" and is_list else "store"
+    return {"help": help, "metavar": flag.metavar or metavar, "action": action, "nargs": "+" if is_list else None}
 
 # %% ../../nbs/cli/flags.ipynb #f8f87bf9
-class Parser(ArgumentParser):
-    "Parses the `flags` of a command, and says in one sentence what is wrong with them."
+class Command(NamedTuple):
+    usage: str  # which begins with its name
+    purpose: str
+    flags: Flags
 
-    def __init__(self, command: str, description: str, usage: str, flags: Flags) -> None:
+
+class Parser(argparse.ArgumentParser):
+    "Parses the flags of a command. Only the `whole` parser knows `--help` and the positional arguments too."
+
+    def __init__(self, command: Command, whole: bool = True) -> None:
+        usage, purpose, flags = command
+        # With abbreviations, every new flag would break somebody's script.
         super().__init__(
-            prog=f"fasthugs {command}",
-            description=description,
-            usage=f"%(prog)s {usage} [options]",
-            print_config=None,
-            formatter_class=argparse.HelpFormatter,
-            add_help=False,
-            allow_abbrev=False,  # or every new flag would break somebody's script
+            f"fasthugs {usage.split()[0]}", f"fasthugs {usage} [options]", purpose, add_help=False, allow_abbrev=False
         )
-        self.flags = flags
-        self.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
-        for name, keywords in flags.positionals.items():
-            self.add_argument(name, **keywords)
-        places = {name: _PLACES.get(name, _UNLISTED) for name in flags.named}
-        groups = {}
-        for name in sorted(places, key=lambda name: places[name][1:]):
-            heading = places[name][0] if len(places) > _FEW_FLAGS else "options"
-            if heading not in groups:
-                groups[heading] = self.add_argument_group(heading)
-            groups[heading].add_argument(as_flag(name), **flags.named[name])
+        named = [name for name in flags if not flags[name].positional]
+        for heading, names in _under_headings(named).items():
+            group = self.add_argument_group(heading)
+            for name in names:
+                group.add_argument(as_flag(name), **_keywords(name, flags[name]))
+        if whole:
+            self.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
+            for name in (name for name in flags if name not in named):
+                self.add_argument(name, **_keywords(name, flags[name]))
 
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        if match := re.match(r"(?i)unrecognized arguments?: (--[\w-]+)", message):
-            message = f"There is no flag {match[1]}{suggestion(match[1], list(map(as_flag, self.flags.named)))}"
-        if match := re.fullmatch(r"(.* are required: )(.*)", message):  # which names a flag without its dashes
-            message = match[1] + ", ".join(as_flag(n) if n in self.flags.named else n for n in match[2].split(", "))
-        raise FasthugsError(f"{' '.join(message.split()).rstrip('.')}; see `{self.prog} --help`.")
+    def error(self, message: str) -> NoReturn:
+        raise FasthugsError(f"{message}; see `{self.prog} --help`.")

@@ -7,7 +7,8 @@ __all__ = []
 
 # %% ../../nbs/evaluate/intervals.ipynb #13111cea
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -17,7 +18,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
-from fasthugs.errors import warn
+from ..errors import warn
 
 # %% ../../nbs/evaluate/intervals.ipynb #b7bb9699
 Kind = Literal["share", "loss", "perplexity", "score"]
@@ -28,7 +29,7 @@ class _LeftOut(NamedTuple):
     documents: np.ndarray
     changes: np.ndarray  # of the ratio, without each of them
 
-# %% ../../nbs/evaluate/intervals.ipynb #6a250eac
+
 def _exp(power: float) -> float:
     "`math.exp`, with infinity in place of an overflow."
     return math.inf if power > 700 else math.exp(power)
@@ -94,7 +95,7 @@ Runs = Sequence[Figure]  # one figure of one model, for each seed
 
 
 def _t(freedom: float) -> float:
-    "How many standard errors a 95% interval reaches to each side, by Student's t."
+    "How many standard errors a 95% interval spans on each side, by Student's t."
     return float(stdtrit(freedom, 0.975))
 
 # %% ../../nbs/evaluate/intervals.ipynb #38036806
@@ -117,8 +118,8 @@ def _from_documents(changes: np.ndarray, kind: Kind) -> float:
     return _t(freedom) * math.sqrt(squares.sum() * (count - 1) / count)
 
 
-def _lean(changes: np.ndarray) -> float:
-    "How much further up the interval has to reach, or down if negative: the Cornish-Fisher term for skewness."
+def _skew_shift(changes: np.ndarray) -> float:
+    "How much further up the interval has to extend, or down if negative: the Cornish-Fisher term for skewness."
     spread = (changes**2).sum()
     return float(-(changes**3).sum() / spread * (2 * 1.96**2 + 1) / 6) if spread > 0 else 0.0
 
@@ -142,19 +143,16 @@ class Interval(NamedTuple):
     n: int
 
 
-_ROUNDING = 1e-9
-
-
 def interval(runs: Runs) -> Interval:
     "The interval of a figure, or of its mean over the runs of several seeds."
     kind, value, changes = runs[0].kind, _mean(runs), _changes(runs)
-    count, reach = len(changes), math.hypot(_from_documents(changes, kind), _from_seeds(runs))
-    if kind == "share" and not math.isnan(reach):
-        pull = _t(count - 1) ** 2 / count if reach < _ROUNDING else reach**2 / (value * (1 - value))
+    count, half_width = len(changes), math.hypot(_from_documents(changes, kind), _from_seeds(runs))
+    if kind == "share" and not math.isnan(half_width):
+        pull = _t(count - 1) ** 2 / count if half_width < 1e-9 else half_width**2 / (value * (1 - value))
         middle, half = value + pull / 2, math.sqrt(pull * value * (1 - value) + pull**2 / 4)
         low, high = np.clip([(middle - half) / (1 + pull), (middle + half) / (1 + pull)], [0, value], [value, 1])
         return Interval(value, float(low), float(high), count)
-    low, high = value - reach + min(lean := _lean(changes), 0), value + reach + max(lean, 0)
+    low, high = value - half_width + min(shift := _skew_shift(changes), 0), value + half_width + max(shift, 0)
     if kind != "score" and low < 0:
         low = 0.0
     if kind == "perplexity":
@@ -178,59 +176,54 @@ def _of_perplexities(first: Interval, gap: Interval) -> Interval:
 def difference(runs: Runs, first: Runs) -> Interval:
     "The interval of a model's figure minus the `first` model's, on the same documents."
     kind, value, changes = runs[0].kind, _mean(runs) - _mean(first), _changes(runs, first)
-    count, reach = len(changes), math.hypot(_from_documents(changes, kind), _from_seeds(runs), _from_seeds(first))
-    if kind == "share" and not math.isnan(reach):
+    count, half_width = len(changes), math.hypot(_from_documents(changes, kind), _from_seeds(runs), _from_seeds(first))
+    if kind == "share" and not math.isnan(half_width):
         trials = max(run.wholes.sum() for run in (*runs, *first))
-        reach = math.hypot(reach, _t(count - 1) * math.sqrt(2) / trials)
-        return Interval(value, max(value - reach, -1.0), min(value + reach, 1.0), count)
-    gap = Interval(value, value - reach, value + reach, count)
+        half_width = math.hypot(half_width, _t(count - 1) * math.sqrt(2) / trials)
+        return Interval(value, max(value - half_width, -1.0), min(value + half_width, 1.0), count)
+    gap = Interval(value, value - half_width, value + half_width, count)
     return _of_perplexities(interval(first), gap) if kind == "perplexity" else gap
 
 # %% ../../nbs/evaluate/intervals.ipynb #e3b90589
-WITHIN_NOISE = "within noise"
-
-
 def verdict(gap: Interval, kind: Kind) -> str:
     "What the interval of a difference says, in words."
     if not gap.low <= gap.high:
         return "too few documents" if gap.n < 2 else "unknown"
     if gap.low <= 0 <= gap.high:
-        return WITHIN_NOISE
+        return "within noise"
     return "better" if (gap.value > 0) == (kind in ("share", "score")) else "worse"
 
 # %% ../../nbs/evaluate/intervals.ipynb #55c8490f
 Figures = Mapping[str, Figure]  # those of one run, by name
-_Model = Mapping[str, Runs]
 ALL = "(all)"
-MOST_GROUPS = 1000
 
 
-def _rows(models: Sequence[_Model]) -> list[dict[str, object]]:
+def _records(models: Sequence[Mapping[str, Runs]]) -> Iterator[dict[str, object]]:
     "The columns of every figure, for each model. The first model has no difference and no verdict."
-    rows: list[dict[str, object]] = [{} for _ in models]
-    for name in dict.fromkeys(name for model in models for name in model):
-        for model, row in ((model, row) for model, row in zip(models, rows) if name in model):
-            row |= zip((name, f"{name}_low", f"{name}_high", f"{name}_n"), interval(model[name]))
+    for number, model in enumerate(models):
+        record: dict[str, object] = {}
+        for name, runs in model.items():
+            record |= zip((name, f"{name}_low", f"{name}_high", f"{name}_n"), interval(runs))
             if len(models) > 1:
-                gap = difference(model[name], models[0][name]) if row is not rows[0] and name in models[0] else None
-                row |= zip((f"{name}_diff", f"{name}_diff_low", f"{name}_diff_high"), gap or [math.nan] * 3)
-                row[f"{name}_verdict"] = gap and verdict(gap, model[name][0].kind)
-    return rows
+                gap = difference(runs, models[0][name]) if number and name in models[0] else None
+                record |= zip((f"{name}_diff", f"{name}_diff_low", f"{name}_diff_high"), gap or [math.nan] * 3)
+                record[f"{name}_verdict"] = gap and verdict(gap, runs[0].kind)
+        yield record
 
 # %% ../../nbs/evaluate/intervals.ipynb #ab0706c8
+_MOST_GROUPS = 1000
+
+
 def _grouped(values: Sequence[str] | np.ndarray) -> tuple[list[str], np.ndarray]:
     "The names of the groups, largest first, and the number of each document's group."
-    numbers: dict[str, int] = {}
-    texts = (str(value).encode(errors="backslashreplace").decode() for value in values)  # pandas holds only Unicode
-    codes = np.array([numbers.setdefault(text, len(numbers)) for text in texts], np.int64)
-    order, found = np.argsort(-np.bincount(codes), kind="stable"), list(numbers)
-    names = [found[code] for code in order[:MOST_GROUPS]]
-    if ALL in names:  # which the table has already
-        names[names.index(ALL)] = next(name for n in range(1, len(found) + 1) if (name := ALL + "'" * n) not in numbers)
-    if (others := len(found) - MOST_GROUPS) > 0:
-        warn(f"There are {len(found):,} values to group by, so the {others:,} rarest are taken together.")
+    texts = [str(value).encode(errors="backslashreplace").decode() for value in values]  # pandas holds only Unicode
+    sizes = Counter(texts)
+    numbers = {name: number for number, (name, _) in enumerate(sizes.most_common(_MOST_GROUPS))}
+    names = [name + "'" if name.rstrip("'") == ALL else name for name in numbers]  # the table has an ALL already
+    if (others := len(sizes) - _MOST_GROUPS) > 0:
+        warn(f"There are {len(sizes):,} values to group by, so the {others:,} rarest are taken together.")
         names.append(f"({others:,} others)")
-    return names, order.argsort().clip(max=MOST_GROUPS)[codes]
+    return names, np.array([numbers.get(text, _MOST_GROUPS) for text in texts], np.int64)
 
 
 def _split(figure: Figure, groups: np.ndarray, count: int) -> list[Figure]:
@@ -249,13 +242,13 @@ def with_intervals(
     seeds = ([own] if isinstance(own, Mapping) else own for own in figures)
     whole = [{name: [run[name] for run in runs] for name in runs[0]} for runs in seeds]
     if groups is None:
-        return pd.DataFrame(_rows(whole), index)
+        return pd.DataFrame(_records(whole), index)
     names, codes = _grouped(groups)
     parts = [
         {name: list(zip(*(_split(run, codes, len(names)) for run in runs))) for name, runs in model.items()}
         for model in whole
     ]
-    rows = _rows(whole)
+    records = list(_records(whole))
     for number in range(len(names)):
-        rows += _rows([{name: runs[number] for name, runs in model.items()} for model in parts])
-    return pd.DataFrame(rows, pd.MultiIndex.from_product([[ALL, *names], index], names=["group", "model"]))
+        records += _records([{name: runs[number] for name, runs in model.items()} for model in parts])
+    return pd.DataFrame(records, pd.MultiIndex.from_product([[ALL, *names], index], names=["group", "model"]))

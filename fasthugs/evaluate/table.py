@@ -10,110 +10,87 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
-from operator import itemgetter
+from itertools import zip_longest
+from os.path import commonprefix
+from typing import Any
 
 import pandas as pd
 from fastcore.basics import PrettyString
 
-from fasthugs.errors import FasthugsError, printable, suggestion
-from fasthugs.evaluate.intervals import ALL, WITHIN_NOISE
+from ..errors import FasthugsError, printable, suggestion
+from .intervals import ALL
 
 # %% ../../nbs/evaluate/table.ipynb #4712efb6
-def flat(table: pd.DataFrame) -> pd.DataFrame:
-    "`table` with one level of columns: `('loss', 'mean')` becomes `loss`, and `('loss', 'low')` `loss_low`."
-    if table.columns.nlevels == 1:
-        return table
-    return table.set_axis([name if part == "mean" else f"{name}_{part}" for name, part in table.columns], axis=1)
+def _flat(table: pd.DataFrame) -> pd.DataFrame:
+    "`table` with the index `(group, model)`. `('loss', 'mean')` becomes `loss`, and `('loss', 'low')` `loss_low`."
+    if table.columns.nlevels > 1:
+        table = table.set_axis([name if part == "mean" else f"{name}_{part}" for name, part in table.columns], axis=1)
+    return table if table.index.nlevels > 1 else pd.concat({ALL: table})
 
 
 def _figures_in(table: pd.DataFrame) -> list[str]:
     return [name for name in table if f"{name}_low" in table and f"{name}_n" in table]
 
 
-def _overall(table: pd.DataFrame) -> pd.DataFrame:
-    "The rows for all the documents, without those of the groups."
-    return table.loc[ALL] if table.index.nlevels > 1 else table
-
-
 def without_intervals(table: pd.DataFrame) -> pd.DataFrame:
     "The figures alone, for all the documents."
-    return _overall(table)[_figures_in(table)]
+    return _flat(table).loc[ALL][_figures_in(table)]
 
 # %% ../../nbs/evaluate/table.ipynb #91de25ca
-_MOST_CHARACTERS, _MOST_GROUPS_SHOWN = 40, 50
-
-
 def _as_text(value: object) -> str:
     steering = "[\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
     return re.sub(steering, lambda found: ascii(found[0])[1:-1], printable(str(value)))
 
 
 def _shortened(text: str) -> str:
-    half = _MOST_CHARACTERS // 2
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[: half - 2]}...{text[1 - half :]}"
-
-
-def _width(text: str) -> int:
-    spacing = (char for char in text if unicodedata.category(char) not in ("Mn", "Me", "Cf"))
-    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in spacing)
+    return text if len(text) <= 40 else f"{text[:18]}...{text[-19:]}"
 
 # %% ../../nbs/evaluate/table.ipynb #aad97a85
 def _number(value: float, sign: str = "") -> str:
     return "-" if math.isnan(value) else format(value, f"{sign}.4f" if abs(value) < 1e7 else f"{sign}.3e")
 
 
-def _span(low: float, high: float, sign: str = "") -> str:
-    return "-" if math.isnan(low) else f"[{_number(low, sign)}, {_number(high, sign)}]"
+def _estimate(record: pd.Series, name: str, sign: str = "") -> list[str]:
+    "The cells for a value and for its interval."
+    value, low, high = (_number(record[name + end], sign) for end in ("", "_low", "_high"))
+    return [value, "-" if low == "-" else f"[{low}, {high}]"]
 
 # %% ../../nbs/evaluate/table.ipynb #efaa2d83
 _HEADER = ("figure", "group", "n", "model", "value", "95% interval", "difference", "95% interval", "verdict")
+_MOST_GROUPS_SHOWN = 50
+
+
+def _lines(title: str, table: pd.DataFrame, name: str) -> Iterator[list[str]]:
+    "The cells of each line of the figure `name`."
+    groups, above = table.index.unique(0)[: 1 + _MOST_GROUPS_SHOWN], ("", "", "")
+    for (group, model), record in table[table.index.isin(groups, level=0)].iterrows():
+        count, verdict = record[f"{name}_n"], record.get(f"{name}_verdict")
+        if group == ALL or count > 0:
+            labels = (title, group if len(groups) > 1 else "", "" if pd.isna(count) else f"{count:,.0f}")
+            repeated, above = len(commonprefix([above, labels])), labels
+            figure, label, n = [""] * repeated + [_as_text(label) for label in labels[repeated:]]
+            cells = [figure, _shortened(label), n, _as_text(model), *_estimate(record, name)]
+            yield [*cells, *_estimate(record, f"{name}_diff", "+"), verdict] if isinstance(verdict, str) else cells
+
+# %% ../../nbs/evaluate/table.ipynb #e5e905d0
+def _width(text: str) -> int:
+    spacing = (char for char in text if unicodedata.category(char) not in ("Mn", "Me", "Cf"))
+    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in spacing)
+
+
+def _aligned(column: Sequence[str]) -> list[str]:
+    "The cells of a column, whose first is its heading, filled out to one width."
+    width, is_number = max(map(_width, column)), column[0] in ("n", "value", "difference")
+    gaps = (" " * (width - _width(cell)) for cell in column)
+    return [gap + cell if is_number else cell + gap for gap, cell in zip(gaps, column)]
+
+# %% ../../nbs/evaluate/table.ipynb #db876d6b
 _ACROSS_TOKENIZERS = (
     "bits_per_character is for the same whole words, hidden from each model. It flatters a tokenizer that drops "
     "case or accents, or whose many masks give away a word's length, and it holds for this set of models only."
 )
-_N, _MODEL, _VALUE, _DIFFERENCE, _VERDICT = 2, 3, 4, 6, 8
 
 
-def _lines(table: pd.DataFrame, name: str, title: str) -> Iterator[list[str]]:
-    "The cells of each line of the figure `name`. What would repeat the line above is left empty."
-    keys = table.index if table.index.nlevels > 1 else [(ALL, model) for model in table.index]
-    rows = [(*key, row) for key, row in zip(keys, table.to_dict("records")) if key[0] == ALL or row[f"{name}_n"] > 0]
-    for group, members in groupby(rows, itemgetter(0)):
-        label, last_count = _shortened(_as_text(group)) if table.index.nlevels > 1 else "", ""
-        for _, model, row in members:
-            count = "" if pd.isna(row[f"{name}_n"]) else f"{row[f'{name}_n']:,.0f}"
-            cells = [title, label, "" if count == last_count else count, _as_text(model), _number(row[name])]
-            cells.append(_span(row[f"{name}_low"], row[f"{name}_high"]))
-            if isinstance(verdict := row.get(f"{name}_verdict"), str):
-                span = _span(row[f"{name}_diff_low"], row[f"{name}_diff_high"], "+")
-                cells += [_number(row[f"{name}_diff"], "+"), span, verdict]
-            yield cells + [""] * (len(_HEADER) - len(cells))
-            title, label, last_count = "", "", count
-
-# %% ../../nbs/evaluate/table.ipynb #e5e905d0
-def _aligned(lines: Sequence[Sequence[str]], columns: Sequence[int]) -> Iterator[str]:
-    widths = {column: max(_width(line[column]) for line in lines) for column in columns}
-    for line in lines:
-        gaps = {column: " " * (width - _width(line[column])) for column, width in widths.items()}
-        cells = (gaps[i] + line[i] if i in (_N, _VALUE, _DIFFERENCE) else line[i] + gaps[i] for i in columns)
-        yield "  ".join(cells).rstrip()
-
-
-def _is_shared(table: pd.DataFrame, name: str) -> bool:
-    "Whether several models have the figure `name`, or there is only one model."
-    counts = _overall(table)[f"{name}_n"]
-    return counts.count() > 1 or len(counts) == 1
-
-
-def _first_groups(table: pd.DataFrame) -> tuple[pd.DataFrame, int]:
-    "`table` with only its largest groups, and how many groups that leaves out."
-    if table.index.nlevels == 1:
-        return table, 0
-    codes = pd.factorize(table.index.get_level_values(0))[0]
-    return table[codes <= _MOST_GROUPS_SHOWN], max(int(codes.max()) - _MOST_GROUPS_SHOWN, 0)
-
-# %% ../../nbs/evaluate/table.ipynb #20f776d5
 def comparison_table(
     tables: pd.DataFrame | Mapping[str, pd.DataFrame],  # with intervals; several by what each was measured on
     figures: Sequence[str] | None = None,  # such as 'loss', or 'domain loss' for that of one table; by default all
@@ -122,47 +99,46 @@ def comparison_table(
 
     >>> comparison_table({"domain": compare_models(models, "held-out.csv", intervals=True), "probe": probed})
     """
-    found: dict[str, tuple[pd.DataFrame, str]] = {}
-    hidden = 0
+    found, shared = {}, []
     for subject, whole in ({"": tables} if isinstance(tables, pd.DataFrame) else tables).items():
-        table, left_out = _first_groups(flat(whole))
-        if not _figures_in(table):
+        if not (names := _figures_in(table := _flat(whole))):
             raise FasthugsError(f"The table {subject or 'given'} has no intervals; make it with intervals=True.")
-        found |= {f"{subject} {name}".strip(): (table, name) for name in _figures_in(table)}
-        hidden = max(hidden, left_out)
-    chosen = []
-    shared = [title for title in found if _is_shared(*found[title])]
+        for name in names:
+            found[title := f"{subject} {name}".strip()] = table, name
+            if (counts := table.loc[ALL][f"{name}_n"]).count() > 1 or len(counts) == 1:
+                shared.append(title)
+    chosen: dict[str, tuple[pd.DataFrame, str]] = {}
     for wanted in [figures] if isinstance(figures, str) else figures or shared:
-        if not (titles := [title for title, (_, name) in found.items() if wanted in (title, name)]):
+        if not (matches := {title: figure for title, figure in found.items() if wanted in (title, figure[1])}):
             raise FasthugsError(f"There is no figure {wanted!r}{suggestion(wanted, found)}; see {', '.join(found)}.")
-        chosen += titles
+        chosen |= matches
     if not chosen:
         raise FasthugsError("There is no table to show; give one with intervals.")
-    lines = [line for title in dict.fromkeys(chosen) for line in _lines(*found[title], _as_text(title))]
-    columns = [column for column in range(len(_HEADER)) if any(line[column] for line in lines)]
-    if len({line[_MODEL] for line in lines}) == 1 and _VERDICT not in columns:
-        columns.remove(_MODEL)
+    lines = [line for title, figure in chosen.items() for line in _lines(title, *figure)]
+    columns = [column for column in zip_longest(_HEADER, *lines, fillvalue="") if any(column[1:])]
     notes = ["The intervals are over the n documents."]
-    if _VERDICT in columns:
-        notes.append(f"A difference is from the first model, and {WITHIN_NOISE} if its interval holds 0.")
-    more = [f"{hidden:,} smaller group(s) are not shown; the JSON and the DataFrame have them."] * bool(hidden)
-    more += [_ACROSS_TOKENIZERS] * any(found[title][1] == "bits_per_character" for title in chosen)
-    return PrettyString("\n".join([*_aligned([_HEADER, *lines], columns), "", " ".join(notes), *more]))
+    if columns[-1][0] == "verdict":
+        notes[0] += " A difference is from the first model, and within noise if its interval holds 0."
+    else:  # the name of a single model says nothing
+        columns = [column for column in columns if column[0] != "model" or len(set(column[1:])) > 1]
+    if (hidden := max(len(table.index.unique(0)) for table, _ in chosen.values()) - 1 - _MOST_GROUPS_SHOWN) > 0:
+        notes.append(f"{hidden:,} smaller group(s) are not shown; the JSON and the DataFrame have them.")
+    if any(name == "bits_per_character" for _, name in chosen.values()):
+        notes.append(_ACROSS_TOKENIZERS)
+    return PrettyString("\n".join([*("  ".join(line).rstrip() for line in zip(*map(_aligned, columns))), "", *notes]))
 
 # %% ../../nbs/evaluate/table.ipynb #e4c13481
-def _plain(row: Mapping[str, object]) -> dict[str, object]:
-    cells = {key: None if isinstance(cell, float) and not math.isfinite(cell) else cell for key, cell in row.items()}
+def _plain(record: pd.Series) -> dict[str, object]:
+    cells = {key: None if isinstance(cell, float) and not math.isfinite(cell) else cell for key, cell in record.items()}
     return cells | {key: int(n) for key, n in cells.items() if key.endswith("_n") and isinstance(n, float)}
 
 
 def as_records(table: pd.DataFrame) -> list[dict[str, object]]:
     "`table` as a list with a dict for each model, ready for `json.dumps`."
-    rows = list(map(_plain, flat(table).to_dict("records")))
-    if table.index.nlevels == 1:
-        return [{"model": model, **row} for model, row in zip(table.index, rows)]
-    groups, models = (list(table.index.get_level_values(level)) for level in (0, 1))
-    count = groups.count(ALL)
-    return [
-        {"model": models[n], **rows[n], "by": dict(zip(groups[count + n :: count], rows[count + n :: count]))}
-        for n in range(count)
-    ]
+    records: list[dict[str, Any]] = []
+    for number, ((group, model), record) in enumerate(_flat(table).iterrows()):
+        if group == ALL:
+            records.append({"model": model, **_plain(record)})
+        else:  # each group has the same models, in the same order
+            records[number % len(records)].setdefault("by", {})[group] = _plain(record)
+    return records

@@ -47,25 +47,8 @@ def test_the_whole_job(run, corpus, checkpoint):
     assert json.loads(run("inspect", corpus, "--model", "tok", "--json"))["documents"] == 120
     assert "pieces per word" in run("inspect", corpus, "--model", "tok", "--cache-dir", "cache")
     run("prepare", corpus, "--model", "tok", "--out", "store")
-    run(
-        "pretrain",
-        "store",
-        corpus,
-        "--weights",
-        1,
-        2,
-        "--model",
-        "tiny",
-        "--scratch",
-        "--tokenizer",
-        "tok",
-        "--out",
-        "run",
-        "--steps",
-        40,
-        "--max-tokens",
-        512,
-    )
+    new_model = "--model tiny --scratch --tokenizer tok --steps 40 --max-tokens 512".split()
+    run("pretrain", "store", corpus, "--weights", 1, 2, *new_model, "--out", "run")
     metrics = json.loads(run("evaluate", "run/model", corpus, "--json"))
     assert (
         list(metrics) == ["loss", "accuracy", "perplexity"] and metrics["loss"] < logged("run")[0]["valid_loss"] - 0.3
@@ -110,11 +93,14 @@ def test_a_saved_config_repeats_the_run(run, corpus, checkpoint):
         ("a.csv --model ./gone/model", "no folder"),
         ("", "DATA is missing"),
         ("a.csv --steps 1e20", "steps is beyond"),
-        ("a.csv --steps 1:30", "'1:30' is not a number"),
+        ("a.csv --steps 1:30", "'1:30' is not a whole number"),
         (f"a.csv --seed {10**30}", "seed is beyond"),
         ("a.csv --num-workers 100000", "num_workers is beyond"),
         ("a.csv --config clock.yml", "'1:30'; give seconds"),
         ("a.csv --config deep.yml", "deep.yml"),
+        ("a.csv --config later.yml", "upgrade fasthugs"),
+        ("a.csv --config nested.yml", "--watch: it takes a single word"),
+        ("a.csv --config maybe.yml", "'maybe' is not yes or no"),
         pytest.param(f"a.csv --out {'x' * 300}", "shorter name", id="long out"),
         pytest.param(f"a.csv --cache-dir {'x' * 300}", "shorter name", id="long cache"),
         pytest.param(f"a.csv --config {'x' * 300}", "too long", id="long config"),
@@ -126,6 +112,9 @@ def test_bad_input_is_one_line(run, checkpoint, flags, message):
     Path("a.csv").write_text("id,text\n1,the name\n2,the value")
     Path("bad.yml").write_text("epoch: 1")
     Path("clock.yml").write_text("time_limit: 1:30")
+    Path("later.yml").write_text("format: 99")
+    Path("nested.yml").write_text("watch: {a: b}")
+    Path("maybe.yml").write_text("dedupe: maybe")
     Path("deep.yml").write_text("data: " + "[" * 5000)
     error = run("pretrain", "--model", checkpoint, "--out", "run", *flags.split(), code=1)
     assert message in error and error.count("\n") == 1 and not Path("run").exists()
@@ -191,6 +180,11 @@ def test_a_long_help_has_headings_and_starts_with_few_flags(command, capsys):
         ("inspect --data=a.txt", "give DATA without one"),
         ("evaluate --model m a.txt", "give MODEL without one"),
         ("fill m --text a", "give TEXT without one"),
+        ("fill m", "TEXT is required"),
+        ("inspect", "DATA is required"),
+        ("prepare a.txt --model m", "--out is required"),
+        ("fill m two words", "'words' is one argument too many"),
+        ("cache purge", "not 'list', nor 'clear'"),
         ("pretrain a.txt --lr seek", "not a number, nor 'find'"),
         ("pretrain a.txt --max-tokens 1.5", "not a whole number, nor 'auto'"),
         ("pretrain a.txt --first 5", "--first is for a dataset on the Hub"),
@@ -211,7 +205,8 @@ def test_flags_are_spelt_out_and_auto_keeps_bs():
     Path("a.yml").write_text("bs: 8\nlr: find")
     settings = parse("pretrain", ["--config", "a.yml", "--max-tokens", "auto"])
     assert (settings["bs"], settings["max_tokens"], settings["lr"]) == (8, "auto", "find")
-    assert parse("evaluate", ["m", "--json", "a.txt"])["data"] == ["a.txt"]
+    assert parse("evaluate", ["m", "--json", "a.txt", "--pseudo", "b.txt"])["data"] == ["a.txt", "b.txt"]
+    assert parse("pretrain", ["--seed", str(2**64 - 1)])["seed"] == 2**64 - 1
 
 
 def test_a_dry_run_writes_no_weights(run, corpus, checkpoint):
