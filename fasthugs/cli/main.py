@@ -87,15 +87,17 @@ def parse(command: str, argv: list[str]) -> dict[str, Any]:
     given, see_help = _given(COMMANDS[command], argv), f"see `fasthugs {command} --help`"
     flags = {name: flag for name, flag in COMMANDS[command].flags.items() if name != "config"}
     files = [_read_config(path, list(flags)) for path in given.pop("config", ())]
-    given, settings = reduce(_layered, [*files, given]), {}
-    for name, flag in flags.items():
-        spelling = flag.metavar if flag.positional else as_flag(name)
-        if flag.required and name not in given and not (name == "data" and given.keys() & {"dataset", "tagged"}):
-            raise FasthugsError(f"{spelling} is required; {see_help}.")
+    given = reduce(_layered, [*files, given])
+    spelt = {name: flag.metavar or name if flag.positional else as_flag(name) for name, flag in flags.items()}
+    present = {*given, "data"} if "dataset" in given or "tagged" in given else given
+    if missing := [spelt[name] for name, flag in flags.items() if flag.required and name not in present]:
+        raise FasthugsError(f"The following arguments are required: {', '.join(missing)}; {see_help}.")
+    settings = {name: copy(flag.default) for name, flag in flags.items()}
+    for name, value in given.items():
         try:
-            settings[name] = read_value(flag.kind, given[name]) if name in given else copy(flag.default)
+            settings[name] = read_value(flags[name].kind, value)
         except ValueError as error:
-            raise FasthugsError(f"{spelling}: {error}; {see_help}.") from None
+            raise FasthugsError(f"{spelt[name]}: {error}; {see_help}.") from None
     return settings
 
 # %% ../../nbs/cli/main.ipynb #afff6261
