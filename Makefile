@@ -7,7 +7,9 @@ ONE_THREAD := OMP_NUM_THREADS=1
 LOCK ?= requirements.lock
 COMPILE = $(BIN)/uv pip compile setup.py --quiet --python-version 3.11 --extra dev --extra datasets --extra tensorboard \
 	--extra lora --extra wandb --extra mlflow --no-header --no-annotate $(LOCK_ARGS)
-ON_XLA := $(ONE_THREAD) PJRT_DEVICE=CPU
+# The XLA tests spend their time in LLVM, which need not optimize steps that run a few times. XLA's own passes still run.
+ON_XLA := $(ONE_THREAD) PJRT_DEVICE=CPU \
+	XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 TRANSFORMERS_4 := .venv-transformers4
 # The notebooks tokenize into a cache of their own, and leave the user's alone.
 NOTEBOOKS := $(ONE_THREAD) FASTHUGS_CACHE="$(CURDIR)/build/cache" $(abspath $(BIN))/nbdev-test
@@ -15,7 +17,7 @@ NOT_TUTORIALS := --skip-folder-re tutorials
 # Where the site is put together. nbdev would skip every file under a folder that is named _proc.
 SITE := build/site
 
-.PHONY: setup demo docs test test-slow test-xla test-cuda bench-cuda lint check-export wheel export lock
+.PHONY: setup setup-xla demo docs test test-slow test-xla test-cuda bench-cuda lint check-export wheel export lock
 
 setup: $(VENV)/.installed
 
@@ -60,9 +62,12 @@ test-slow: setup $(TRANSFORMERS_4)/.installed
 	$(NOTEBOOKS) nbs/tutorials
 	$(ONE_THREAD) $(BIN)/pytest -q -n 2 -m slow
 
-# Linux on x86-64 only. The quick tests run here too, since this is also the oldest torch that is supported.
-test-xla:
+# Linux on x86-64 only.
+setup-xla:
 	$(MAKE) setup VENV=.venv-xla LOCK=requirements-xla.lock
+
+# The quick tests run here too, since this is also the oldest torch that is supported.
+test-xla: setup-xla
 	$(MAKE) -j 2 --output-sync xla-devices-1 xla-devices-8
 	$(ONE_THREAD) .venv-xla/bin/pytest -q -n 2 -m "not xla and not slow and not download"
 
