@@ -7,16 +7,17 @@ __all__ = []
 
 # %% ../../nbs/probes/base.ipynb #df9d7b9f
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
-from fasthugs.errors import FasthugsError, warn
-from fasthugs.model.wrapper import WrappedModel
-from fasthugs.text.options import Column, ReadOptions
-from fasthugs.text.reading.columns import OneOf
-from fasthugs.text.reading.documents import MAX_DOCUMENT_CHARS, ReadingLog, as_text, is_unicode, too_long
-from fasthugs.text.reading.sources import paths_in, read_source
+from ..errors import FasthugsError, warn
+from ..model.wrapper import WrappedModel
+from ..text.options import Column, ReadOptions
+from ..text.reading.columns import OneOf
+from ..text.reading.documents import MAX_DOCUMENT_CHARS, ReadingLog, as_text, is_unicode, too_long
+from ..text.reading.sources import paths_in, read_source
 
 # %% ../../nbs/probes/base.ipynb #0f2ea137
 NO_GROUP = "(none)"
@@ -37,12 +38,17 @@ def column(given: Column | None, keyword: str, *usual: str) -> OneOf:
     return OneOf(*(usual if given is None else [str(given)]), keyword=keyword)
 
 
-def _sound(cell: object, place: str) -> str:
-    "The text of a cell. If it has no usable text, a `TypeError` says why."
-    if len(text := as_text(cell)) > MAX_DOCUMENT_CHARS:
-        raise too_long(place)
-    if not is_unicode(text):
-        raise TypeError("it has bytes that are not text in this encoding")
+def _checked(cell: object, reading: ReadingLog) -> str:
+    "The text of a cell. If it has no usable text, `reading` counts or refuses the record, and the text is empty."
+    try:
+        if not is_unicode(text := as_text(cell).strip()):
+            raise TypeError("it has bytes that are not text in this encoding")
+    except TypeError as error:
+        reading.reject(reading.place, str(error))
+        return ""
+    if len(text) > MAX_DOCUMENT_CHARS:
+        raise too_long(reading.place)
+    reading.empty += not text
     return text
 
 # %% ../../nbs/probes/base.ipynb #cfdd099a
@@ -58,27 +64,20 @@ class Probe:
         self.groups: list[str] = []  # of each document
         self.said: set[str] = set()
 
-    def records(self, source: object, beside: Sequence[OneOf]) -> Iterator[list[str]]:
-        "For each complete record: its text, its cells in the columns `beside`, and its group."
+    def records(self, source: object, beside: OneOf) -> Iterator[tuple[str, str, str]]:
+        "For each complete record: its text, its cell in the column `beside`, and its group."
         reading, count = self.reading, 0
-        reading.label_cols = [*beside, *([] if self.by is None else [column(self.by, "by")])]
+        reading.label_cols = [beside] if self.by is None else [beside, column(self.by, "by")]
         for text in read_source(source, reading):
-            try:
-                if not isinstance(text, str):
-                    raise TypeError("its text is a list, where one string should be")
-                cells = [_sound(cell, reading.place).strip() for cell in reading.label_cells[: len(beside)]]
-            except TypeError as error:
-                reading.reject(reading.place, str(error))
-                continue
-            if not all(cells):
-                reading.empty += 1
-                continue
-            count += 1
-            yield [text.strip(), *cells, NO_GROUP if self.by is None else group_name(reading.label_cells[-1])]
+            if not isinstance(text, str):
+                reading.reject(reading.place, "its text is a list, where one string should be")
+            elif other := _checked(reading.label_cells[0], reading):
+                count += 1
+                yield text.strip(), other, NO_GROUP if self.by is None else group_name(reading.label_cells[1])
         if not count:
             raise FasthugsError(f"There is nothing to probe with in {self.name}; give at least one whole record.")
 
-    @property
+    @cached_property
     def documents(self) -> np.ndarray:
         "The number of each item's document. Intervals resample the items of a document together."
         return np.arange(len(self.groups))

@@ -8,30 +8,29 @@ __all__ = []
 # %% ../../nbs/probes/retrieval.ipynb #2fb15998
 import io
 import json
-import pickle
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from tempfile import TemporaryFile
-from typing import Generic, TypeVar
 
 import numpy as np
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from fastcore.basics import chunked
 from torch import Tensor, nn
 
-from fasthugs.console import progress_bar
-from fasthugs.data.loader import default_length
-from fasthugs.errors import FasthugsError, first_line
-from fasthugs.model.attention import to_device
-from fasthugs.model.origin import ENCODER_SETTINGS
-from fasthugs.model.wrapper import WrappedModel
-from fasthugs.probes.base import Probe, column
-from fasthugs.probes.likelihood import by_length
-from fasthugs.probes.options import ProbeOptions
-from fasthugs.text.options import Column, ReadOptions
-from fasthugs.text.split import document_hash
-from fasthugs.text.vocabulary.ragged import Ragged
+from ..console import progress_bar
+from ..data.loader import default_length
+from ..errors import FasthugsError, first_line
+from ..model.attention import to_device
+from ..model.origin import ENCODER_SETTINGS
+from ..model.wrapper import WrappedModel
+from .base import Probe, column
+from .likelihood import by_length
+from .options import ProbeOptions
+from ..text.options import Column, ReadOptions
+from ..text.split import document_hash
+from ..text.storage.cache import Spool
+from ..text.vocabulary.ragged import Ragged
 
 # %% ../../nbs/probes/retrieval.ipynb #af16325b
 def _mean(states: Tensor, weights: Tensor) -> Tensor:
@@ -117,51 +116,18 @@ class Embedder:
         return F.normalize(vectors)
 
 # %% ../../nbs/probes/retrieval.ipynb #962c5d90
-T = TypeVar("T")
 _BLOCK = 2048
-
-
-class _Spool(Generic[T]):
-    "A list that is kept in a temporary file, and read back in blocks."
-
-    def __init__(self) -> None:
-        self.file, self.count = TemporaryFile(), 0  # noqa: SIM115
-        weakref.finalize(self, self.file.close)
-
-    def append(self, item: T) -> None:
-        pickle.dump(item, self.file)
-        self.count += 1
-
-    def blocks(self, size: int) -> Iterator[list[T]]:
-        self.file.seek(0)
-        for start in range(0, self.count, size):
-            yield [pickle.load(self.file) for _ in range(min(size, self.count - start))]
-
-# %% ../../nbs/probes/retrieval.ipynb #3c680978
-def _own_scores(queries: Tensor, answers: Tensor, blocks: Iterable[Tensor]) -> Tensor:
-    "The cosine of each query with its own text, `[queries, 1]`."
-    own, start = torch.empty_like(queries), 0
-    for block in blocks:
-        is_here = (answers >= start) & (answers < start + len(block))
-        own[is_here], start = block[answers[is_here] - start], start + len(block)
-    return (queries * own).sum(1, keepdim=True)
-
-
 _ROUNDING = 2e-7  # by which two ways to sum one cosine differ
 
 
-def _ranks(queries: Tensor, answers: Tensor, texts: _Spool[np.ndarray]) -> Tensor:
-    "The rank of text number `answers[i]` for each of `queries`."
-
-    def blocks() -> Iterator[Tensor]:
-        return (torch.from_numpy(block) for [block] in texts.blocks(1))
-
-    own, ranks, start = _own_scores(queries, answers, blocks()), torch.ones(len(queries)), 0
-    for block in blocks():
-        is_rival = ~(queries @ block.T < own - _ROUNDING)
-        here = ((answers >= start) & (answers < start + len(block))).nonzero()[:, 0]
+def _ranks(queries: Tensor, answers: np.ndarray, texts: np.ndarray) -> Tensor:
+    "The rank of the vector `texts[answers[i]]` for each of `queries`."
+    own, ranks = (queries * torch.from_numpy(texts[answers])).sum(1, keepdim=True), torch.ones(len(queries))
+    for start in range(0, len(texts), _BLOCK):
+        is_rival = ~(queries @ torch.tensor(texts[start : start + _BLOCK]).T < own - _ROUNDING)
+        here = np.flatnonzero(answers // _BLOCK == start // _BLOCK)
         is_rival[here, answers[here] - start] = False
-        ranks, start = ranks + is_rival.sum(1), start + len(block)
+        ranks += is_rival.sum(1)
     return ranks
 
 # %% ../../nbs/probes/retrieval.ipynb #b48ca7a2
@@ -172,35 +138,31 @@ class Retrieval(Probe):
 
     def __init__(self, given: ProbeOptions, options: ReadOptions, by: Column | None, max_seq_len: int | None) -> None:
         super().__init__(given.retrieval, options, by, max_seq_len)
-        self.texts, self.queries = _Spool[str](), _Spool[str]()
+        self.texts, self.queries = Spool[str](), Spool[tuple[str, int]]()  # each query with the number of its text
         numbers: dict[bytes, int] = {}
         documents: dict[tuple[int, str], int] = {}
-        answers, owners, queries = [], [], column(given.query_col, "query_col", "query", "question")
-        for text, query, group in self.records(given.retrieval, [queries]):
-            answers.append(numbers.setdefault(document_hash(text), len(numbers)))
-            owners.append(documents.setdefault((answers[-1], group), len(documents)))
-            self.queries.append(query)
+        owners, queries = [], column(given.query_col, "query_col", "query", "question")
+        for text, query, group in self.records(given.retrieval, queries):
+            answer = numbers.setdefault(document_hash(text), len(numbers))
+            owners.append(documents.setdefault((answer, group), len(documents)))
+            self.queries.append((query, answer))
             if self.texts.count < len(numbers):
                 self.texts.append(text)
         if len(numbers) < 2:
             raise FasthugsError(f"There is one text in {self.name}, which every query would find; give several.")
-        self.answers, self.owners = torch.tensor(answers), np.array(owners)
-        self.groups = [group for _, group in documents]
-
-    @property
-    def documents(self) -> np.ndarray:
-        return self.owners
+        self.documents, self.groups = np.array(owners), [group for _, group in documents]
 
     def __call__(self, model: WrappedModel) -> dict[str, np.ndarray]:
-        embed, vectors, found = Embedder(model, self.max_seq_len), _Spool[np.ndarray](), []
-        total = self.texts.count + self.queries.count
-        with progress_bar(desc="Embedding", total=total, unit=" texts", delay=2) as bar:
-            for texts in self.texts.blocks(_BLOCK):
-                vectors.append(embed(texts).numpy())
+        embed, found, total = Embedder(model, self.max_seq_len), [], self.texts.count + self.queries.count
+        with TemporaryFile() as file, progress_bar(desc="Embedding", total=total, unit=" texts", delay=2) as bar:
+            for texts in chunked(self.texts, _BLOCK):
+                embed(texts).numpy().tofile(file)
                 bar.update(len(texts))
-            for queries, answers in zip(self.queries.blocks(_BLOCK), self.answers.split(_BLOCK)):
-                found.append(_ranks(embed(queries), answers, vectors))
-                bar.update(len(queries))
+            vectors = np.memmap(file, np.float32, "r").reshape(self.texts.count, -1)
+            for block in chunked(self.queries, _BLOCK):
+                queries, answers = zip(*block)
+                found.append(_ranks(embed(queries), np.array(answers), vectors))
+                bar.update(len(block))
         self.notice(embed.cut, f"text(s) have more than {embed.length} tokens, and lost their ends")
         ranks = torch.cat(found).double().numpy()
         return dict(zip(self.figures, ((ranks <= 1).astype(float), (ranks <= 10).astype(float), 1 / ranks)))

@@ -8,9 +8,9 @@ __all__ = []
 # %% ../../nbs/surgery/grafting.ipynb #1ae3b3e0
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from itertools import takewhile
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ from ..model.wrapper import WrappedModel
 from .resizing import with_rows
 from ..text.randomness import derive
 from ..text.vocabulary.vocab import Vocab
-from ..text.vocabulary.words import BYTE_OF, FALLBACK_BYTES, UNSPACED, is_byte_level, piece_speller, word_mark
+from ..text.vocabulary.words import UNSPACED, is_byte_level, spellings, word_mark
 
 # %% ../../nbs/surgery/grafting.ipynb #2c308648
 def kind_of(vocab: Vocab) -> str:
@@ -41,19 +41,6 @@ def kind_of(vocab: Vocab) -> str:
         f"The tokenizer {vocab.name or type(vocab.tok).__name__} does not mark words as WordPiece, byte-level BPE or "
         "Unigram do, so its tokens cannot be matched with another's; use one of those kinds."
     )
-
-
-def spellings(vocab: Vocab) -> dict[int, bytes]:
-    "The bytes that each ordinary token stands for, by its id."
-    pieces = {index: piece for piece, index in vocab.pieces.items() if not vocab.is_special[index]}
-    if (kind := kind_of(vocab)) == "bpe":
-        return {
-            index: bytes(map(BYTE_OF.__getitem__, piece)) if set(piece) <= BYTE_OF.keys() else piece.encode()
-            for index, piece in pieces.items()
-        }
-    fallback = FALLBACK_BYTES if kind == "unigram" else {}
-    spelling = piece_speller(vocab, word_mark(vocab))
-    return {index: fallback.get(piece) or spelling(piece).encode() for index, piece in pieces.items()}
 
 # %% ../../nbs/surgery/grafting.ipynb #11bedcb3
 def _roles(vocab: Vocab) -> dict[str, int]:
@@ -98,11 +85,6 @@ def _longest_first(text: bytes, known: dict[bytes, int]) -> list[int]:
     return pieces
 
 
-def _normalizer(vocab: Vocab) -> Callable[[str], str]:
-    normalizer = vocab.tok.backend_tokenizer.normalizer if vocab.tok.is_fast else None
-    return (lambda text: normalizer.normalize_str(text).strip(" ▁")) if normalizer else str
-
-
 def _cut(text: bytes, old: Vocab, kind: str, known: dict[bytes, int]) -> list[int]:
     "The ids of the ordinary tokens of `old` that spell `text`."
     try:
@@ -111,11 +93,12 @@ def _cut(text: bytes, old: Vocab, kind: str, known: dict[bytes, int]) -> list[in
         return _longest_first(text, known)
     goes_on = "".join(takewhile(_is_letter if kind == "wordpiece" else " ".__ne__, whole))  # with the word before
     rest = old.encode([whole.removeprefix(goes_on)]).ids
-    return _longest_first(_normalizer(old)(goes_on).encode(), known) + rest[~old.is_special[rest]].tolist()
+    if old.tok.is_fast and (normalizer := old.tok.backend_tokenizer.normalizer):
+        goes_on = normalizer.normalize_str(goes_on).strip(" ▁")
+    return _longest_first(goes_on.encode(), known) + rest[~old.is_special[rest]].tolist()
 
 # %% ../../nbs/surgery/grafting.ipynb #950eb6b8
-@dataclass(frozen=True)
-class Match:
+class Match(NamedTuple):
     "How the ids of a new vocabulary relate to those of an old one."
 
     same: dict[int, int]  # the old id of each token that both have
@@ -141,7 +124,7 @@ _PLACES = {-1: 1.0, 1: 1.0, -2: 0.5, 2: 0.5}  # with their weights
 _WIDTH = 192  # of each place's summary
 
 
-def _company(stream: np.ndarray, embeddings: Tensor) -> Tensor:
+def _context(stream: np.ndarray, embeddings: Tensor) -> Tensor:
     "A summary of each token's neighbours in `stream`, `[tokens, features]`; zeros for a token that is not in it."
     size, counts = len(embeddings), torch.from_numpy(np.bincount(stream, minlength=len(embeddings)))
     centred = embeddings - (counts / counts.sum()).float() @ embeddings
@@ -159,11 +142,10 @@ def _company(stream: np.ndarray, embeddings: Tensor) -> Tensor:
 _HALF_TRUSTED, _RIDGE = 30, 0.3  # a count, and a share of the features' mean variance
 
 
-@dataclass(frozen=True)
-class Blend:
+class Blend(NamedTuple):
     "How the row of a new token is made from the two guesses."
 
-    company: float  # the share that comes from the token's neighbours; the rest comes from its old pieces
+    context: float  # the share that comes from the token's neighbours; the rest comes from its old pieces
     length: float  # its distance from the centre, as a share of the known rows' mean distance
 
 # %% ../../nbs/surgery/grafting.ipynb #e95a1ec2
@@ -183,12 +165,12 @@ class Guesser:
         self.known = (is_known if is_known.any() else ~self.is_new).nonzero()[:, 0]
         trust = (counts / (counts + _HALF_TRUSTED))[self.known, None] + 1e-6
         self.trust = trust / trust.sum()
-        company = _company(stream, self._means(embeddings))
-        company = (company - (self.trust * company[self.known]).sum(0)) * (counts > 0)[:, None]
-        weighed = (self.trust * company[self.known]).T
-        spread = weighed @ company[self.known]
+        context = _context(stream, self._means(embeddings))
+        context = (context - (self.trust * context[self.known]).sum(0)) * (counts > 0)[:, None]
+        weighed = (self.trust * context[self.known]).T
+        spread = weighed @ context[self.known]
         spread.diagonal().add_(_RIDGE * spread.diagonal().mean() + 1e-9)
-        self.company, self.regression = company[self.is_new], torch.linalg.solve(spread, weighed)
+        self.context, self.regression = context[self.is_new], torch.linalg.solve(spread, weighed)
 
     def _means(self, table: Tensor) -> Tensor:
         "The mean row of each new token's old pieces. For a known token, that is its old row."
@@ -202,9 +184,9 @@ class Guesser:
         if rows.shape[1] > 1:
             centre = (self.trust * rows[self.known]).sum(0)
             known = rows[self.known] - centre
-            spelt, used = F.normalize(rows[self.is_new] - centre), F.normalize(self.company @ (self.regression @ known))
+            spelt, used = F.normalize(rows[self.is_new] - centre), F.normalize(self.context @ (self.regression @ known))
             length = blend.length * (self.trust[:, 0] * known.norm(dim=1)).sum()
-            rows[self.is_new] = centre + length * F.normalize(spelt.lerp(used, blend.company))
+            rows[self.is_new] = centre + length * F.normalize(spelt.lerp(used, blend.context))
         return rows.reshape(len(rows), *old.shape[1:])
 
 # %% ../../nbs/surgery/grafting.ipynb #e2df4728
@@ -259,10 +241,10 @@ def masked_batches(dl: ShuffledSortedDL, rows: np.ndarray, purpose: str) -> Iter
 
 # %% ../../nbs/surgery/grafting.ipynb #8aba3f1b
 def _best_blend(loss_of: Callable[[Blend], float]) -> Blend:
-    "The blend with the lowest loss, searching first for its length and then for its share of company."
+    "The blend with the lowest loss, searching first for its length and then for its share of context."
     loss_of = cache(loss_of)
     length = min((Blend(0.5, length) for length in (0.4, 0.6, 0.8)), key=loss_of).length
-    return min((Blend(company, length) for company in (0.5, 0.25, 0.7)), key=loss_of)
+    return min((Blend(context, length) for context in (0.5, 0.25, 0.7)), key=loss_of)
 
 # %% ../../nbs/surgery/grafting.ipynb #a0bbc650
 @torch.no_grad()

@@ -5,6 +5,9 @@
 # %% auto #0
 __all__ = []
 
+# %% ../../nbs/text/split.ipynb #ca198532
+from .options import SplitOptions
+
 # %% ../../nbs/text/split.ipynb #f65f8da9
 import hashlib
 import os
@@ -77,8 +80,7 @@ def _two_keys(document: Document) -> bytes:
     return longer + (shorter if length >= _SHORTEST_PARAGRAPH else longer)
 
 
-@dataclass(frozen=True)
-class Keyed:
+class Keyed(NamedTuple):
     "What the split needs to know of some documents. Every store has these attributes too."
 
     hashes: np.ndarray
@@ -182,9 +184,8 @@ def _drawn(groups: np.ndarray, share: float | None, seed: int, classes: sparse.c
 def _by_store(stores: Sequence[Keyed], chosen: np.ndarray) -> Parts:
     "Each store with the numbers of its chosen documents, given a flag for every document of all the stores."
     parts = np.split(chosen, np.cumsum([len(store.hashes) for store in stores])[:-1])
-    return [
-        (store, np.flatnonzero(part).astype(np.min_scalar_type(-len(part) - 1))) for store, part in zip(stores, parts)
-    ]
+    numbers = (np.flatnonzero(part).astype(np.min_scalar_type(-len(part) - 1)) for part in parts)
+    return list(zip(stores, numbers))
 
 
 def report_overlap(shared: int, total: int, side: str, other: str) -> None:
@@ -321,7 +322,7 @@ class Sources(NamedTuple):
     is_in_parts: bool = False  # whether some of what was given as training data is held out by its name
 
     @classmethod
-    def of(cls, source: object, options: Any, find: FindFiles = find_files) -> "Sources":
+    def of(cls, source: object, options: SplitOptions, find: FindFiles = find_files) -> "Sources":
         "From a factory's `source` and its `options`."
         valid, test = options.valid, getattr(options, "test", None)
         if not options.parts:
@@ -332,7 +333,6 @@ class Sources(NamedTuple):
                 f"The source has the parts {', '.join(parts)}, and none for training; "
                 "give one of them, or set parts=False (--no-parts) to train on them all."
             )
-        valid = (
-            parts.get("valid") if valid is None and options.valid_pct is None else held_out_part(valid, "valid", find)
-        )
+        is_asked_for = valid is not None or options.valid_pct is not None
+        valid = held_out_part(valid, "valid", find) if is_asked_for else parts.get("valid")
         return cls(parts.get("train", source), valid, held_out_part(test, "test", find), len(parts) > 1)

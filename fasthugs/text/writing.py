@@ -35,22 +35,23 @@ def check_table_path(path: PathLike) -> Path:
     return Path(path).expanduser()
 
 # %% ../../nbs/text/writing.ipynb #c43548d5
-def _rows(frame: pd.DataFrame) -> Iterator[list[object]]:
-    for row in frame.itertuples(index=False, name=None):
-        yield [None if isinstance(cell, float) and not math.isfinite(cell) else cell for cell in row]
+def _cells(frame: pd.DataFrame) -> Iterator[list[object]]:
+    for record in frame.itertuples(index=False, name=None):
+        yield [None if isinstance(cell, float) and not math.isfinite(cell) else cell for cell in record]
 
 
 def write_table(table: pd.DataFrame | Iterable[pd.DataFrame], path: PathLike) -> int:
-    "Write a DataFrame, or its parts as they come, as CSV or JSON lines by the extension of `path`. Returns the rows."
+    "Write a DataFrame, or its parts as they come, as CSV or JSON Lines, and return the number of records."
     path, count = check_table_path(path), 0
     is_csv = path.suffix.lower() == ".csv"
     encoding = "utf-8-sig" if is_csv else "utf-8"  # Excel knows UTF-8 by the byte-order mark
     with replacing_file(path) as partial, partial.open("w", encoding=encoding, newline="") as file:
         for number, frame in enumerate([table] if isinstance(table, pd.DataFrame) else table):
             if is_csv:
-                csv.writer(file).writerows(map(_as_cell, row) for row in chain([frame.columns][number:], _rows(frame)))
+                lines = _cells(frame) if number else chain([frame.columns], _cells(frame))
+                csv.writer(file).writerows(map(_as_cell, line) for line in lines)
             else:
-                records = (dict(zip(frame.columns, row)) for row in _rows(frame))
+                records = (dict(zip(frame.columns, cells)) for cells in _cells(frame))
                 file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
             count += len(frame)
     return count

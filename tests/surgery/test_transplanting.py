@@ -24,9 +24,10 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from fasthugs.cli.main import main
 from fasthugs.lm import FasthugsError, FasthugsWarning, evaluate, mlm_learner, prepare, transplant
 from fasthugs.model.fitting import config_for
-from fasthugs.surgery.grafting import match_tokens, spellings
+from fasthugs.surgery.grafting import match_tokens
 from fasthugs.text.sample import python_reference
 from fasthugs.text.vocabulary.vocab import Vocab
+from fasthugs.text.vocabulary.words import spellings
 
 FEW = TEXTS[:12]
 BERT_SPECIALS = "[PAD] [UNK] [CLS] [SEP] [MASK] "

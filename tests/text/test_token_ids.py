@@ -212,7 +212,7 @@ def test_words_are_found_under_any_mark(plain, kind):
     words = ["bacedi", "do", "aspirin", "a", "dbca", "[E1]", "cebo"]
     tok = with_added_tokens(plain[kind])
     assert [word for word in words_of(tok, " ".join(words)) if word] == words
-    report = report_on([prepare(["bacedi do cebo"], tok, "store")], tok)
+    report = report_on([prepare(["bacedi do cebo"], tok, "store")], Vocab(tok))
     assert report.pieces_per_word == len(tok.tokenize("bacedi do cebo")) / 3
     assert (report.advice is None) == (kind == "bytes")
 
@@ -242,7 +242,7 @@ def test_inspect_counts_dropped_characters(capsys):
 @pytest.mark.parametrize("kind", ["lowercase", "bpe", "unigram", "phobert", "esm", "bytes"])
 def test_unknown_or_normalised_characters_are_not_dropped_ones(plain, kind):
     texts = ["The NAÏVE cafe\u0301, ## 你好\t\u200b \ufffd @@"]
-    assert report_on([prepare(texts, plain[kind], "store")], plain[kind], texts).dropped_rate == 0
+    assert report_on([prepare(texts, plain[kind], "store")], Vocab(plain[kind]), texts).dropped_rate == 0
 
 
 @pytest.mark.parametrize("kind", ["wordpiece", "bpe", "unigram", "roberta", "word-ends"])
@@ -276,9 +276,9 @@ def small_parts(monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_long_text_gets_the_same_ids_from_its_parts(plain, kind, small_parts, monkeypatch):
     vocab, texts = Vocab(with_added_tokens(plain[kind])), ["ba", *long_samples(), "ce"]
-    whole, encode, sizes = vocab._literal(texts), type(vocab._literal).__call__, []
+    whole, encode, sizes = vocab.literal(texts), type(vocab.literal).__call__, []
     monkeypatch.setattr(
-        type(vocab._literal), "__call__", lambda self, parts: sizes.extend(map(len, parts)) or encode(self, parts)
+        type(vocab.literal), "__call__", lambda self, parts: sizes.extend(map(len, parts)) or encode(self, parts)
     )
     assert [row.tolist() for row in vocab.encode(texts)] == [row.tolist() for row in whole]
     sizes.clear()

@@ -16,7 +16,7 @@ import numpy as np
 
 from .store import MemoryStore, TokenStore
 from ..vocabulary.tokenizing import cut_at_spaces
-from ..vocabulary.vocab import TokenizerSource, Vocab
+from ..vocabulary.vocab import Vocab
 from ..vocabulary.words import WordFinder
 
 # %% ../../../nbs/text/storage/report.ipynb #0025f4d1
@@ -81,26 +81,16 @@ class CorpusReport:
         return f"The tokenizer suits this text badly: {fault}. {mend}"
 
     def __str__(self) -> str:
-        counts = {
-            "documents": self.documents,
-            "tokens": self.tokens,
-            "empty rows": self.empty,
-            "broken rows": self.broken,
-            "duplicate rows": self.duplicates,
-        }
+        counts = {"documents": self.documents, "tokens": self.tokens}
+        counts |= {"empty records": self.empty, "broken records": self.broken, "duplicates": self.duplicates}
         lines = [f"{name:<16}{count:>14,}" for name, count in counts.items()]
         if self.dropped_rate is not None:
             lines.append(f"{'dropped text':<16}{self.dropped_rate:>14.2%}")
-        lines += [
-            f"{'unknown tokens':<16}{self.unknown_rate:>14.2%}",
-            f"{'pieces per word':<16}{self.pieces_per_word:>14.2f}",
-            "",
-            "length in tokens",
-        ]
-        tallest = max(self.histogram.values())
-        lines += [
-            f"{span:>16}{count:>14,} {'#' * round(40 * count / tallest)}" for span, count in self.histogram.items()
-        ]
+        lines.append(f"{'unknown tokens':<16}{self.unknown_rate:>14.2%}")
+        lines.append(f"{'pieces per word':<16}{self.pieces_per_word:>14.2f}")
+        lines += ["", "length in tokens"]
+        for span, count in self.histogram.items():
+            lines.append(f"{span:>16}{count:>14,} {'#' * round(40 * count / max(self.histogram.values()))}")
         return "\n".join([*lines, "", self.advice] if self.advice else lines)
 
 # %% ../../../nbs/text/storage/report.ipynb #25586f53
@@ -109,11 +99,13 @@ def _is_by_character(vocab: Vocab) -> bool:
     return all(len(piece.removeprefix("##")) == 1 or vocab.is_special[vocab.pieces[piece]] for piece in own)
 
 
-def report_on(
-    stores: Sequence[TokenStore | MemoryStore], tok: TokenizerSource, texts: Iterable[str] = ()
-) -> CorpusReport:
+def _histogram(lengths: np.ndarray) -> dict[str, int]:
+    powers = np.ceil(np.log2(lengths)).astype(int)
+    return {f"{2**i // 2 + 1}-{2**i}": int(n) for i, n in enumerate(np.bincount(powers)) if i >= powers.min()}
+
+
+def report_on(stores: Sequence[TokenStore | MemoryStore], vocab: Vocab, texts: Iterable[str] = ()) -> CorpusReport:
     "The report on `stores` together. Give their `texts` too, to learn which characters the tokenizer drops."
-    vocab = Vocab.of(tok)
     word_starts, words, unknown = WordFinder(vocab), 0, 0
     for store in stores:
         for start in range(0, len(store.tokens), 1 << 20):
@@ -122,26 +114,20 @@ def report_on(
             first, last = np.searchsorted(store.offsets, [start, start + len(ids)])
             starts[store.offsets[first:last] - start] = True
             words, unknown = words + int(starts.sum()), unknown + int((ids == vocab.tok.unk_token_id).sum())
-    doublings = np.bincount(np.ceil(np.log2(np.concatenate([np.diff(store.offsets) for store in stores]))).astype(int))
-    histogram = {
-        f"{2**i // 2 + 1}-{2**i}": int(n) for i, n in enumerate(doublings) if i >= np.flatnonzero(doublings)[0]
-    }
-    documents, tokens = sum(map(len, stores)), sum(len(store.tokens) for store in stores)
-    empty, broken = (
-        sum(getattr(store, "manifest", {}).get(name, 0) for store in stores) for name in ("empty", "broken")
-    )
+    tokens = sum(len(store.tokens) for store in stores)
+    manifests = [store.manifest for store in stores if isinstance(store, TokenStore)]
     hashes = np.sort(np.concatenate([store.hashes for store in stores]))
     dropped, characters = _dropped_characters(texts, vocab)
     return CorpusReport(
-        documents,
-        tokens,
-        empty,
-        broken,
-        int((hashes[1:] == hashes[:-1]).sum()),
-        unknown / tokens,
-        tokens / words,
-        histogram,
-        dropped.total() / characters if characters else None,
-        "".join(char for char, _ in dropped.most_common(10)),
-        _is_by_character(vocab),
+        documents=sum(map(len, stores)),
+        tokens=tokens,
+        empty=sum(manifest["empty"] for manifest in manifests),
+        broken=sum(manifest["broken"] for manifest in manifests),
+        duplicates=int((hashes[1:] == hashes[:-1]).sum()),
+        unknown_rate=unknown / tokens,
+        pieces_per_word=tokens / words,
+        histogram=_histogram(np.concatenate([np.diff(store.offsets) for store in stores])),
+        dropped_rate=dropped.total() / characters if characters else None,
+        dropped_characters="".join(char for char, _ in dropped.most_common(10)),
+        by_character=_is_by_character(vocab),
     )

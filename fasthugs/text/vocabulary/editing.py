@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from ...errors import FasthugsError, warn
@@ -65,24 +65,20 @@ def _worst_split(backend: Tokenizer, texts: Iterable[str], count: int, min_count
 # %% ../../../nbs/text/vocabulary/editing.ipynb #bb26d85c
 def _is_word_list(given: object) -> bool:
     "Whether `given` lists words, and is not a corpus of texts or files."
-    if isinstance(given, str) or not isinstance(given, Sequence | set):
-        return False
-    if not all(isinstance(entry, str) for entry in given):
+    if not isinstance(given, list | tuple | set) or not all(isinstance(entry, str) for entry in given):
         return False
     phrases = sum(len(entry.split()) > 1 for entry in given)
-    if not isinstance(given, set) and (2 * phrases > len(given) or any(len(entry) > 60 for entry in given)):
-        return False
-    return not any(re.search(r"[./]", str(path)) for path in paths_in(given) or ())
+    are_texts = not isinstance(given, set) and (2 * phrases > len(given) or any(len(entry) > 60 for entry in given))
+    return not are_texts and not any(re.search(r"[./]", str(path)) for path in paths_in(given) or ())
 
 
-def _listed_forms(backend: Tokenizer, words: Sequence[str], spaced: bool) -> list[str]:
-    # Byte-level BPE spells a word differently after a space and at the start of a line.
-    "The forms of `words`. With `spaced`, each word has two: one after a space, and one without."
-    found = {text: _forms(backend, text) for word in words for text in ([f" {word}", word] if spaced else [word])}
+def _listed_forms(backend: Tokenizer, words: Iterable[str]) -> list[str]:
+    "The forms of `words`. BPE gets two for each, since it may spell a word differently after a space."
+    spaces = (" ", "") if isinstance(backend.model, models.BPE) else ("",)
+    found = {space + word: _forms(backend, space + word) for word in words for space in spaces}
     if split := list(dict.fromkeys(text.strip() for text, forms in found.items() if len(forms) != 1)):
         warn(
-            f"Left out {len(split)} entries that this tokenizer sees as several words, such as {split[0]!r}; "
-            "list their parts."
+            f"Left out {len(split)} entries that this tokenizer sees as several words ({split[0]!r}); list their parts."
         )
     return [forms[0] for forms in found.values() if len(forms) == 1]
 
@@ -92,43 +88,36 @@ def _with_forms(backend: Tokenizer, forms: dict[str, list[int]]) -> Tokenizer:
     spec = definition(backend)
     model = spec["model"]
     # Added tokens are numbered after the model's, so they have to join it to keep their ids.
-    later = sorted(
-        (token["id"], token["content"]) for token in spec["added_tokens"] if token["id"] >= len(model["vocab"])
-    )
-    kind = "added" if model.get("end_of_word_suffix") else model["type"]
-    if kind == "BPE":
-        model["vocab"] |= {piece: index for index, piece in later}
+    later = {token["content"]: token["id"] for token in spec["added_tokens"] if token["id"] >= len(model["vocab"])}
+    whole_words = []
+    if model["type"] == "BPE" and not model.get("end_of_word_suffix"):
+        model["vocab"] |= later
         model["vocab"] |= {form: index for index, form in enumerate(forms, max(model["vocab"].values()) + 1)}
         model["ignore_merges"] = True
-    elif kind == "Unigram":
-        model["vocab"] += [[piece, 0.0] for _, piece in later]
+    elif model["type"] == "Unigram":
+        model["vocab"] += [[piece, 0.0] for piece in sorted(later, key=later.__getitem__)]
         model["vocab"] += [[form, sum(model["vocab"][i][1] for i in pieces) + 1e-4] for form, pieces in forms.items()]
+    else:
+        whole_words = [AddedToken(form, single_word=True, normalized=True) for form in forms]
     extended = Tokenizer.from_str(json.dumps(spec))
-    if kind not in ("BPE", "Unigram"):
-        extended.add_tokens([AddedToken(form, single_word=True, normalized=True) for form in forms])
+    extended.add_tokens(whole_words)
     return extended
 
 # %% ../../../nbs/text/vocabulary/editing.ipynb #4907bb36
-_KEPT_SETTINGS = (
-    "model_max_length",
-    "model_input_names",
-    "padding_side",
-    "truncation_side",
-    "split_special_tokens",
-    "clean_up_tokenization_spaces",
-)
-
-
-def _special_tokens(tok: PreTrainedTokenizerFast) -> dict[str, object]:
-    "The keywords that give another tokenizer the special tokens of `tok`, each with its rules for spaces and case."
+def _settings_of(tok: PreTrainedTokenizerFast) -> dict[str, object]:
+    "The keywords that give a new tokenizer the settings of `tok`, and its special tokens with their rules."
+    for_rows = ("model_max_length", "model_input_names", "padding_side", "truncation_side")
+    kept = {name: getattr(tok, name) for name in (*for_rows, "split_special_tokens", "clean_up_tokenization_spaces")}
     added = {token.content: token for token in tok.added_tokens_decoder.values()}
-    named = {role: added.get(token, token) for role, token in tok.special_tokens_map.items()}
-    return named | {"extra_special_tokens": [added.get(str(token), token) for token in tok.extra_special_tokens]}
+    kept |= {role: added.get(token, token) for role, token in tok.special_tokens_map.items()}
+    return kept | {"extra_special_tokens": [added.get(str(token), token) for token in tok.extra_special_tokens]}
 
-# %% ../../../nbs/text/vocabulary/editing.ipynb #4e1138f3
-def settings_of(tok: PreTrainedTokenizerFast) -> dict[str, object]:
-    "The keywords that give a new tokenizer the settings and the special tokens of `tok`."
-    return {name: getattr(tok, name) for name in _KEPT_SETTINGS} | _special_tokens(tok)
+
+def check_trimmable(vocab: Vocab) -> None:
+    "Refuse a tokenizer that has no definition to edit."
+    if not vocab.tok.is_fast:
+        name = type(vocab.tok).__name__
+        raise FasthugsError(f"{name} is not a fast tokenizer; only such tokenizers can be trimmed or extended.")
 
 # %% ../../../nbs/text/vocabulary/editing.ipynb #38d5882c
 EXTENSION_KEY = "fasthugs_extension"  # in tokenizer_config.json: the base checkpoint, and each new id's old pieces
@@ -148,29 +137,21 @@ def extend_tokenizer(
     """
     check_counts(new_words=new_words, min_count=min_count)
     vocab, given = Vocab.of(tok), source_or_words
-    if not vocab.tok.is_fast:
-        raise FasthugsError(
-            f"{type(vocab.tok).__name__} is not backed by the tokenizers library; only such tokenizers can be extended."
-        )
+    check_trimmable(vocab)
     backend = vocab.tok.backend_tokenizer
     if _is_word_list(given):
-        found = _listed_forms(
-            backend, sorted(given) if isinstance(given, set) else given, type(backend.model).__name__ == "BPE"
-        )
+        found = _listed_forms(backend, sorted(given) if isinstance(given, set) else given)
     else:
-        found = _worst_split(backend, training_texts(given, **options), new_words, min_count)
+        found = _worst_split(backend, training_texts(given, None, with_alphabet=False, **options), new_words, min_count)
     forms = {form: _pieces(backend, form) for form in found if form not in vocab.pieces}
     if not forms:
-        warn(
-            "No token was added: the words are single tokens already, "
-            f"or occur fewer than min_count ({min_count}) times."
-        )
+        warn(f"No token was added: the words are single tokens already, or rarer than min_count ({min_count}).")
     extended = _with_forms(backend, forms)
     record = vocab.tok.init_kwargs.get(EXTENSION_KEY, {"pieces": {}})
     pieces = record["pieces"] | {str(extended.token_to_id(form)): old for form, old in forms.items()}
     base = vocab.name if vocab.has_model else record.get("base", "")
     # The generic class keeps the definition as it is; a model's own class would rebuild it on loading.
-    kept = settings_of(vocab.tok) | {EXTENSION_KEY: {"base": base, "pieces": pieces}}
+    kept = _settings_of(vocab.tok) | {EXTENSION_KEY: {"base": base, "pieces": pieces}}
     if vocab.has_model and "max_seq_len" in notes_in(vocab._config):  # away from its model, this is taken for the limit
         kept["model_max_length"] = vocab.max_length
     return PreTrainedTokenizerFast(tokenizer_object=extended, name_or_path=base, **kept)
@@ -212,14 +193,6 @@ def _for_the_unknown(model: dict) -> set[str]:
     return {worst} if model["unk_id"] is None else {worst, model["vocab"][model["unk_id"]][0]}
 
 
-def check_trimmable(vocab: Vocab) -> None:
-    "Refuse a tokenizer that is written in Python, and so has no definition to edit."
-    if not vocab.tok.is_fast:
-        raise FasthugsError(
-            f"{type(vocab.tok).__name__} is not backed by the tokenizers library; only such tokenizers can be trimmed."
-        )
-
-
 def needed_ids(vocab: Vocab, used: Collection[int]) -> list[int]:
     "The ids that have to stay, in order, for a corpus whose tokens have the ids `used`."
     spec = definition(vocab.tok.backend_tokenizer)
@@ -247,18 +220,17 @@ def _renumber_frame(processors: Iterable[dict | None], new_ids: dict[int, int]) 
             token["ids"] = [new_ids[index] for index in token["ids"]]
 
 # %% ../../../nbs/text/vocabulary/editing.ipynb #d9eef826
-def _in_class_of(
-    tok: PreTrainedTokenizerFast, generic: PreTrainedTokenizerFast, model: dict
-) -> PreTrainedTokenizerFast | None:
-    "The tokenizer `generic` as an instance of the class of `tok`, or None if that class would change it."
-    taken = inspect.signature(type(tok)).parameters
+def _in_class_of(tok: PreTrainedTokenizerFast, generic: PreTrainedTokenizerFast) -> PreTrainedTokenizerFast:
+    "The tokenizer `generic` as an instance of the class of `tok`, unless that class would change it."
+    taken, spec = inspect.signature(type(tok)).parameters, definition(generic.backend_tokenizer)
     if "vocab" not in taken:
-        return None
+        return generic
+    model = spec["model"]
     pieces = list(map(tuple, model["vocab"])) if model["type"] == "Unigram" else model["vocab"]
-    given = tok.init_kwargs | {"vocab": pieces, "merges": model.get("merges")}
-    settings = {name: given[name] for name in taken if name in given} | settings_of(tok)
+    given = tok.init_kwargs | {"vocab": pieces, "merges": list(map(tuple, model.get("merges", ())))}
+    settings = {name: given[name] for name in taken if name in given} | _settings_of(tok)
     own = type(tok)(**settings, added_tokens_decoder=generic.added_tokens_decoder)
-    return own if definition(own.backend_tokenizer) == definition(generic.backend_tokenizer) else None
+    return own if definition(own.backend_tokenizer) == spec else generic
 
 
 def trimmed(vocab: Vocab, kept: Sequence[int]) -> PreTrainedTokenizerFast:
@@ -266,11 +238,9 @@ def trimmed(vocab: Vocab, kept: Sequence[int]) -> PreTrainedTokenizerFast:
     spec, new_ids = definition(vocab.tok.backend_tokenizer), {old: new for new, old in enumerate(kept)}
     _renumber_model(spec["model"], new_ids)
     _renumber_frame([spec["post_processor"]], new_ids)
-    spec["added_tokens"] = [
-        each | {"id": new_ids[each["id"]]} for each in spec["added_tokens"] if each["id"] in new_ids
-    ]
-    generic = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(spec)), **settings_of(vocab.tok))
-    return _in_class_of(vocab.tok, generic, spec["model"]) or generic
+    spec["added_tokens"] = [one | {"id": new_ids[one["id"]]} for one in spec["added_tokens"] if one["id"] in new_ids]
+    generic = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(spec)), **_settings_of(vocab.tok))
+    return _in_class_of(vocab.tok, generic)
 
 # %% ../../../nbs/text/vocabulary/editing.ipynb #cb475f5d
 def ids_before_trimming(small: Vocab, large: Vocab) -> list[int] | None:
@@ -279,7 +249,7 @@ def ids_before_trimming(small: Vocab, large: Vocab) -> list[int] | None:
         kept, twin = list(range(small.size)), large
     else:
         kept = sorted(large.pieces[piece] for piece in small.pieces if piece in large.pieces)
-        essential = {large.tok.unk_token_id, *large._reserved_ids} - {None}
+        essential = {large.tok.unk_token_id, *large.reserved_ids} - {None}
         if not large.tok.is_fast or len(kept) < small.size or not essential <= set(kept):
             return None
         twin = Vocab(trimmed(large, kept))

@@ -10,19 +10,14 @@ import hashlib
 import json
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import (
-    AutoTokenizer,
-    BertweetTokenizer,
-    PreTrainedTokenizerBase,
-    PreTrainedTokenizerFast,
-    TokenizersBackend,
-)
+from transformers import AutoTokenizer, BertweetTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ...errors import FasthugsError, FasthugsWarning, warn
 from ...folders import PathLike, check_ours, claim, lock_beside, marker, updated_folder, write_json, writing_to
@@ -36,42 +31,28 @@ from ..split import Keyed, Sources, Split
 from .tokenizing import training_parts
 
 # %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #e941640d
-_SPECIALS = {
-    "pad_token": "[PAD]",
-    "unk_token": "[UNK]",
-    "cls_token": "[CLS]",
-    "sep_token": "[SEP]",
-    "mask_token": "[MASK]",
-}
+_SPECIALS = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
+# GPT-2's pattern for words, except that it does not cut at combining marks.
+_WORD = r" ?[\p{L}\p{M}\x{200C}\x{200D}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
 _LARGEST_VOCABULARY = 10_000_000  # a trainer reserves room for every entry, and aborts the process if there is none
 
 
-def _untrained(kind: str, lowercase: bool, **training: Any) -> tuple[Tokenizer, Any]:
+def _untrained(kind: str, lowercase: bool, **training: Any) -> tuple[Tokenizer, trainers.Trainer]:
     "An empty tokenizer of this `kind`, and the trainer for it."
-    trainer: Any
     if kind == "wordpiece":
         backend = Tokenizer(models.WordPiece(unk_token="[UNK]", max_input_chars_per_word=500))  # Thai has few spaces
         backend.normalizer = normalizers.BertNormalizer(clean_text=False, strip_accents=False, lowercase=lowercase)
         backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
         return backend, trainers.WordPieceTrainer(**training)
-    if kind == "bpe":
-        backend = Tokenizer(models.BPE())
-        # GPT-2's pattern cuts words at every combining mark.
-        words = pre_tokenizers.Split(
-            Regex(r" ?[\p{L}\p{M}\x{200C}\x{200D}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"), "isolated"
-        )
-        backend.pre_tokenizer = pre_tokenizers.Sequence(
-            [words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-        )
-        backend.decoder = decoders.ByteLevel()
-        trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), **training)
-    else:
-        backend = Tokenizer(models.Unigram())
+    backend = Tokenizer(models.BPE() if kind == "bpe" else models.Unigram())
+    backend.normalizer = normalizers.Lowercase() if lowercase else None
+    if kind == "unigram":
         backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-        trainer = trainers.UnigramTrainer(unk_token="[UNK]", **training)
-    if lowercase:
-        backend.normalizer = normalizers.Lowercase()
-    return backend, trainer
+        return backend, trainers.UnigramTrainer(unk_token="[UNK]", **training)
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_WORD), "isolated"), to_bytes])
+    backend.decoder = decoders.ByteLevel()
+    return backend, trainers.BpeTrainer(initial_alphabet=to_bytes.alphabet(), **training)
 
 # %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #531c895d
 def _texts(documents: Iterable[Document]) -> Iterator[str]:
@@ -92,27 +73,25 @@ def rereadable(source: Any) -> Any:
     return Texts(list(items)) if isinstance(items, Iterator) else source
 
 
-def _keyed_sources(source: Any, reading: dict[str, Any]) -> list[Keyed]:
+def _held_out(source: Source | None, reading: dict[str, Any]) -> Iterator[Keyed]:
     "A held-out source, without any prepared stores in it: those come from a tokenizer that exists already."
     files = matches_in(source)
     texts = [Paths([file]) for file in files if not marker(file, "store").exists()]
-    found = []
     for one in texts if files or source is None else [source]:
         try:
-            found.append(Keyed.of(read_documents(one, **reading)))
+            yield Keyed.of(read_documents(one, **reading))
         except ColumnError:  # a watched text need not have the columns of the corpus
-            found.append(Keyed.of(read_documents(one, **reading | {"text_col": None, "pair_col": None})))
-    return found
+            yield Keyed.of(read_documents(one, **reading | {"text_col": None, "pair_col": None}))
 
 
-def training_texts(source: Any, watch: Any = None, with_alphabet: bool = False, **options: Any) -> Iterator[str]:
+def training_texts(source: Source, watch: Source | None, with_alphabet: bool, **options: Any) -> Iterator[str]:
     "The texts of `source` that loaders with these `options` would train on, in a run that has `watch`."
     asked = from_keywords(SplitOptions, options)
     sides, reading = Sources.of(source, asked), asked.for_reading
     corpus = rereadable(sides.train)
     with warnings.catch_warnings(action="ignore", category=FasthugsWarning):  # the second pass, or the loaders, will
         keyed = Keyed.of(read_documents(corpus, **reading))
-        valid, watched = (_keyed_sources(held_out, reading) for held_out in (sides.valid, watch))
+        valid, watched = (list(_held_out(other, reading)) for other in (sides.valid, watch))
         is_chosen = np.zeros(len(keyed.hashes), bool)
         if len(is_chosen):
             is_chosen[Split([keyed], valid, watched, **asked.for_split).sides[0][0][1]] = True
@@ -130,8 +109,8 @@ def training_texts(source: Any, watch: Any = None, with_alphabet: bool = False, 
 
 # %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #66101f78
 def _trained(texts: Iterator[str], vocab_size: int, kind: str, lowercase: bool) -> PreTrainedTokenizerFast:
-    # The space before a mask belongs to the token that it hides.
     "A transformers tokenizer that has been trained on `texts`."
+    # The space before a mask belongs to the token that it hides.
     specials = [AddedToken(token, lstrip=token == "[MASK]", special=True) for token in _SPECIALS.values()]
     backend, trainer = _untrained(kind, lowercase, vocab_size=vocab_size, special_tokens=specials, show_progress=False)
     parts = training_parts(texts, run_weight=4 if kind == "unigram" else 1)  # it starts from every repeated substring
@@ -140,42 +119,18 @@ def _trained(texts: Iterator[str], vocab_size: int, kind: str, lowercase: bool) 
     except Exception as error:
         if "not large enough" not in str(error):
             raise
-        raise FasthugsError(
-            f"The text has more distinct characters than a vocab_size of {vocab_size}; raise it or use kind='bpe'."
-        ) from error
-    if backend.get_vocab_size() > vocab_size:
-        warn(
-            f"The text's characters alone need {backend.get_vocab_size():,} entries, "
-            f"more than the vocab_size of {vocab_size:,}."
-        )
+        raise FasthugsError("The text has more distinct characters than vocab_size; raise it, or use 'bpe'.") from error
+    if (size := backend.get_vocab_size()) > vocab_size:
+        warn(f"The text's characters alone need {size:,} entries, more than the vocab_size of {vocab_size:,}.")
     frame = [(token, backend.token_to_id(token)) for token in ("[CLS]", "[SEP]")]
     backend.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", frame)
     return PreTrainedTokenizerFast(tokenizer_object=backend, **_SPECIALS)
 
 # %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #63cfe8b2
-def _older_settings(tok: PreTrainedTokenizerBase, saved: dict[str, object]) -> dict[str, object]:
-    "The `saved` tokenizer config, with what transformers 4 would otherwise assume or miss."
-    settings = saved | {"model_input_names": tok.model_input_names}
-    if isinstance(saved.get("extra_special_tokens"), list):
-        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
-    splitter = tok.backend_tokenizer.pre_tokenizer if isinstance(tok, TokenizersBackend) else None
-    if splitter and hasattr(splitter, "add_prefix_space"):
-        settings["add_prefix_space"] = splitter.add_prefix_space
-    return settings
-
-# %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #f12eb0d8
-def _reloaded(folder: Path, hub: Hub) -> PreTrainedTokenizerBase | None:
-    "The tokenizer that loads from `folder`, or None if none does."
-    try:
-        return hub.load(AutoTokenizer, folder, "tokenizer")
-    except FasthugsError:
-        return None
-
-
 def _behaviour(tok: PreTrainedTokenizerBase) -> object:
     "Something to compare tokenizers by: a fast one's parts, or how any other cuts a sample of its own tokens."
     pieces = tok.get_vocab()
-    if isinstance(tok, TokenizersBackend):
+    if tok.is_fast:
         backend = tok.backend_tokenizer
         return pieces, [part and part.__getstate__() for part in (backend.normalizer, backend.pre_tokenizer)]
     return pieces, tok.tokenize(tok.convert_tokens_to_string(sorted(pieces)[:: len(pieces) // 500 + 1]))
@@ -187,15 +142,20 @@ def write_tokenizer(tok: PreTrainedTokenizerBase, folder: Path, hub: Hub) -> Non
     if isinstance(tok, BertweetTokenizer):  # it reads a count after each merge, and writes none
         merges = "".join(f"{' '.join(pair)} 1\n" for pair in sorted(tok.bpe_ranks, key=tok.bpe_ranks.__getitem__))
         (folder / tok.vocab_files_names["merges_file"]).write_text(merges, encoding="utf-8")
-    settings = _older_settings(tok, json.loads((folder / "tokenizer_config.json").read_bytes()))
-    again = None if type(tok) is TokenizersBackend else _reloaded(folder, hub)
-    if again is None or type(again) is TokenizersBackend or _behaviour(again) != _behaviour(tok):
-        if isinstance(tok, TokenizersBackend):
+    settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+    settings["model_input_names"] = tok.model_input_names
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if tok.is_fast and hasattr(splitter := tok.backend_tokenizer.pre_tokenizer, "add_prefix_space"):
+        settings["add_prefix_space"] = splitter.add_prefix_space
+    again = None
+    with suppress(FasthugsError):
+        again = None if type(tok) is PreTrainedTokenizerFast else hub.load(AutoTokenizer, folder, "tokenizer")
+    if again is None or type(again) is PreTrainedTokenizerFast or _behaviour(again) != _behaviour(tok):
+        if tok.is_fast:
             settings["tokenizer_class"] = "PreTrainedTokenizerFast"
         else:
-            warn(
-                f"The saved {type(tok).__name__} does not load as it was; copy its original files over the saved ones."
-            )
+            warn(f"The saved {type(tok).__name__} does not load as it was; copy its original files over it.")
     write_json(folder / "tokenizer_config.json", settings)
 
 # %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #565b6e40
@@ -217,18 +177,13 @@ def _texts_digest(texts: list[str]) -> str:
     return checksum.hexdigest()[:32]
 
 # %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #fd1d9d1b
-def _kept(
-    folder: Path, first: Iterator[str], train: Callable[[], PreTrainedTokenizerFast], settings: dict[str, Any]
-) -> PreTrainedTokenizerFast:
+def _kept(folder: Path, train: Callable[[], PreTrainedTokenizerFast], asked: dict) -> PreTrainedTokenizerFast:
     "The tokenizer in `folder`, trained first if it is not there. Of several processes, one trains and the rest wait."
-    start = list(islice(first, 100))
-    asked, record = settings | {"text": _texts_digest(start)}, folder / "trained-with.json"
+    record = folder / "trained-with.json"
     with writing_to(folder), lock_beside(folder):
         if not record.exists():
             if (folder / "tokenizer_config.json").exists() and not (folder / ".training").exists():
-                raise FasthugsError(
-                    f"{folder} holds another tokenizer; give a new folder, or use that one by its path."
-                )
+                raise FasthugsError(f"{folder} holds another tokenizer; give a new folder, or use it by its path.")
             (claim(folder, "tokenizer") / ".training").touch()
             save_tokenizer(train(), folder)
             write_json(record, asked)
@@ -268,6 +223,6 @@ def train_tokenizer(
     if keep_in is None:
         return train()
     whole = Sources.of(source, asked).train if isinstance(source, Mapping) else source
-    first = read_texts(whole, **asked.for_reading)
-    settings = {"vocab_size": vocab_size, "kind": kind, "lowercase": lowercase}
-    return _kept(check_ours(keep_in, "tokenizer").resolve(), first, train, settings)
+    text = _texts_digest(list(islice(read_texts(whole, **asked.for_reading), 100)))
+    settings = {"vocab_size": vocab_size, "kind": kind, "lowercase": lowercase, "text": text}
+    return _kept(check_ours(keep_in, "tokenizer").resolve(), train, settings)

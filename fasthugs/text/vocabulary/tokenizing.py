@@ -11,18 +11,18 @@ import json
 import random
 import re
 from array import array
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 from transformers.tokenization_python import PythonBackend, Trie
 
-from fasthugs.errors import warn
-from fasthugs.text.vocabulary.ragged import NO_PAIR, Ragged
+from ...errors import warn
+from .ragged import NO_PAIR, Ragged
 
 # %% ../../../nbs/text/vocabulary/tokenizing.ipynb #c8d42a35
 def definition(backend: Tokenizer) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def definition(backend: Tokenizer) -> dict[str, Any]:
     return {**json.loads(backend.to_str()), "truncation": None, "padding": None}
 
 
-def _respell(model: dict[str, Any], specials: Collection[str]) -> None:
+def _respell(model: dict[str, Any], specials: set[str]) -> None:
     "Rename `specials` in the `model` part of a definition, in place, so that no text matches them."
 
     def spelling(piece: str) -> str:
@@ -42,22 +42,21 @@ def _respell(model: dict[str, Any], specials: Collection[str]) -> None:
     model["vocab"] = {spelling(piece): index for piece, index in model["vocab"].items()}
     model["unk_token"] = model["unk_token"] and spelling(model["unk_token"])
     if model["type"] == "BPE":
-        model["merges"] = [
-            [a, b] for a, b in model["merges"] if a not in specials and b not in specials and a + b not in specials
-        ]
+        model["merges"] = [[a, b] for a, b in model["merges"] if specials.isdisjoint((a, b, a + b))]
         model["dropout"] = None
 
 # %% ../../../nbs/text/vocabulary/tokenizing.ipynb #529a45da
 class LiteralTokenizer:
     "A copy of a fast tokenizer that reads `specials` as plain text. Unknown text still gets the unknown id."
 
-    def __init__(self, backend: Tokenizer, specials: Collection[str]) -> None:
-        spec = definition(backend)
+    def __init__(self, tok: PreTrainedTokenizerBase, specials: set[str]) -> None:
+        spec = definition(tok.backend_tokenizer)
         spec["added_tokens"] = [token for token in spec["added_tokens"] if token["content"] not in specials]
         _respell(spec["model"], specials)
         self.backend = Tokenizer.from_str(json.dumps({**spec, "post_processor": None}))
+        self.backend.encode_special_tokens = tok.split_special_tokens
         # Added tokens are numbered on loading, so those after a special one have moved.
-        self.original_ids = np.arange(max(backend.get_vocab().values()) + 1)
+        self.original_ids = np.arange(max(tok.get_vocab().values()) + 1)
         for token in spec["added_tokens"]:
             self.original_ids[self.backend.token_to_id(token["content"])] = token["id"]
 
@@ -65,12 +64,11 @@ class LiteralTokenizer:
         rows = Ragged.of([encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)])
         return Ragged(self.original_ids[rows.ids], rows.lengths, rows.splits)
 
-    def with_ends(self, texts: list[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+    def with_ends(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         "The ids of each text, and the character at which each token ends."
-        return [
-            (self.original_ids[encoding.ids], np.array([end for _, end in encoding.offsets], np.int64))
-            for encoding in self.backend.encode_batch(texts, add_special_tokens=False)
-        ]
+        for start in range(0, len(texts), 1000):
+            for encoding in self.backend.encode_batch(list(texts[start : start + 1000]), add_special_tokens=False):
+                yield self.original_ids[encoding.ids], np.array([end for _, end in encoding.offsets], np.int64)
 
     def last_token_size(self, text: str) -> int:
         "How many characters of `text` its last token stands for."
@@ -82,8 +80,8 @@ class LiteralTokenizer:
 class LiteralPythonTokenizer:
     "A copy of a tokenizer written in Python that reads `specials` as plain text."
 
-    def __init__(self, tok: PythonBackend, specials: Collection[str]) -> None:
-        self.tok, self.specials = copy.copy(tok), frozenset(specials)
+    def __init__(self, tok: PythonBackend, specials: set[str]) -> None:
+        self.tok, self.specials = copy.copy(tok), specials
         self.tok.tokens_trie = Trie()
         for token in tok.tokens_trie._tokens - self.specials:
             self.tok.tokens_trie.add(token)
@@ -106,17 +104,8 @@ class LiteralPythonTokenizer:
         "How many characters the last token of `text` is spelt with."
         return len(self._tokens(text)[-1])
 
-# %% ../../../nbs/text/vocabulary/tokenizing.ipynb #0148ea8e
+
 AnyLiteralTokenizer = LiteralTokenizer | LiteralPythonTokenizer
-
-
-def literal_copy(tok: PreTrainedTokenizerBase, specials: Collection[str]) -> AnyLiteralTokenizer:
-    "A copy of any transformers tokenizer that reads `specials` as plain text."
-    if not tok.is_fast:
-        return LiteralPythonTokenizer(cast(PythonBackend, tok), specials)
-    literal = LiteralTokenizer(tok.backend_tokenizer, specials)
-    literal.backend.encode_special_tokens = tok.split_special_tokens
-    return literal
 
 # %% ../../../nbs/text/vocabulary/tokenizing.ipynb #2e6731e4
 _LONG_TEXT, _OVERLAP = 1 << 19, 1 << 11  # in characters
@@ -181,9 +170,7 @@ def _append_stitched(out: "array[int]", text: str, tokenize: AnyLiteralTokenizer
     out.frombytes(left.ids[given:].astype(out.typecode).tobytes())
 
 # %% ../../../nbs/text/vocabulary/tokenizing.ipynb #2a1eb989
-def encode_in_parts(
-    texts: list[str], tokenize: AnyLiteralTokenizer, vocab_size: int, unknown: int | None = None
-) -> Ragged:
+def encode_in_parts(texts: list[str], tokenize: AnyLiteralTokenizer, vocab_size: int, unknown: int | None) -> Ragged:
     "The same as `tokenize(texts)`. If one of the texts is long, the ids come as 16-bit or 32-bit integers."
     if max(map(len, texts), default=0) <= _LONG_TEXT:
         return tokenize(texts)

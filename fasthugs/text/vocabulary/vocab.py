@@ -9,8 +9,9 @@ __all__ = ['Vocab', 'digest']
 import hashlib
 import json
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any, Union, cast
 
 import numpy as np
@@ -23,33 +24,28 @@ from ..reading.documents import Document, Pair, texts_of
 from .ragged import NO_PAIR, Ragged, SpecialTokens
 from fasthugs.text.vocabulary.tokenizing import (
     AnyLiteralTokenizer,
+    LiteralPythonTokenizer,
     LiteralTokenizer,
     definition,
     encode_in_parts,
-    literal_copy,
 )
 
 # %% ../../../nbs/text/vocabulary/vocab.ipynb #d6c93d76
 TokenizerSource = Union[PathLike, PreTrainedTokenizerBase, "Vocab"]  # a model's name, a folder or a tokenizer
 
 # %% ../../../nbs/text/vocabulary/vocab.ipynb #070ed383
-def _check_roles(tok: PreTrainedTokenizerBase, name: str) -> None:
-    "Refuse a tokenizer without a mask token or a pad token."
+def _checked_frame(tok: PreTrainedTokenizerBase, name: str) -> SpecialTokens:
+    "The frame of `tok`, which must have a mask token, and a pad token that the model never has to attend to."
+    subject = f"The tokenizer {name or type(tok).__name__}"
     for role in ("mask", "pad"):
         if getattr(tok, f"{role}_token_id") is None:
-            raise FasthugsError(
-                f"The tokenizer {name or type(tok).__name__} has no {role} token; "
-                "use that of a masked language model such as BERT, or train one with train_tokenizer."
-            )
-
-
-def _check_padding(tok: PreTrainedTokenizerBase, name: str, seen_by_the_model: Collection[int]) -> None:
-    "Refuse a tokenizer whose pad id is among the ids that the model has to attend to."
-    if tok.pad_token_id in seen_by_the_model:
+            raise FasthugsError(f"{subject} has no {role} token; use a masked language model's, or train_tokenizer.")
+    frame = SpecialTokens.of(tok)
+    if tok.pad_token_id in (tok.mask_token_id, tok.unk_token_id, *chain(*frame.single, *frame.pair)):
         raise FasthugsError(
-            f"The tokenizer {name or type(tok).__name__} pads with {tok.pad_token}, which also "
-            "stands inside rows, where it would be taken for padding; set its pad_token to an unused token."
+            f"{subject} pads with {tok.pad_token}, which also stands inside rows; set its pad_token to an unused token."
         )
+    return frame
 
 # %% ../../../nbs/text/vocabulary/vocab.ipynb #7dce48f8
 class Vocab:
@@ -62,21 +58,15 @@ class Vocab:
         self.is_loaded = isinstance(tok, str | os.PathLike)
         self.tok = self.hub.load(AutoTokenizer, cast(PathLike, tok), "tokenizer") if self.is_loaded else cast(Any, tok)
         if not hasattr(self.tok, "all_special_ids"):
-            raise FasthugsError(
-                f"tok is a {type(tok).__name__}; give a model name, a folder or a transformers tokenizer."
-            )
+            raise FasthugsError(f"tok is a {type(tok).__name__}; give a model name, a folder or a tokenizer.")
         self.name: str = str(tok) if members_of(tok) else self.tok.name_or_path
-        _check_roles(self.tok, self.name)
+        self.frame = _checked_frame(self.tok, self.name)
         self.mask_id: int = self.tok.mask_token_id
         self.pad_id: int = self.tok.pad_token_id
-        _check_padding(self.tok, self.name, {self.mask_id, self.tok.unk_token_id})
-        self.frame = SpecialTokens.of(self.tok)
-        _check_padding(self.tok, self.name, self._frame_ids)
-        self.max_length = self._max_length()  # the most tokens that the tokenizer's own model takes, if known
+        stated: int | None = self.tok.model_max_length if self.tok.model_max_length < 1e9 else None
+        self.max_length = (usable_length(self._config) if self.has_model else None) or stated
         if not len(self.ordinary_ids):  # transformers makes up an empty tokenizer for a folder without one
-            raise FasthugsError(
-                f"{self.name or 'The tokenizer'} has no vocabulary; give a checkpoint or folder with tokenizer files."
-            )
+            raise FasthugsError(f"{self.name or 'The tokenizer'} has no vocabulary; give one with tokenizer files.")
 
     @classmethod
     def of(cls, tok: TokenizerSource, hub: Hub | None = None) -> "Vocab":
@@ -106,13 +96,9 @@ class Vocab:
         return special
 
     @cached_property
-    def _frame_ids(self) -> set[int]:
-        return {index for part in self.frame.single + self.frame.pair for index in part}
-
-    @cached_property
-    def _reserved_ids(self) -> set[int]:
+    def reserved_ids(self) -> set[int]:
         "The ids that give a row its structure, and so never come from a text. Markers such as [E1] are not among them."
-        return self._frame_ids | {self.pad_id, self.mask_id}
+        return {self.pad_id, self.mask_id, *chain(*self.frame.single, *self.frame.pair)}
 
     @cached_property
     def ordinary_ids(self) -> np.ndarray:
@@ -131,10 +117,6 @@ class Vocab:
         "Whether the tokenizer came from a model's checkpoint."
         return self._config is not None
 
-    def _max_length(self) -> int | None:
-        limit = usable_length(self._config) if self.has_model else None
-        return limit or (self.tok.model_max_length if self.tok.model_max_length < 1e9 else None)
-
     def _limit_for(self, asked: int | None) -> int | None:
         "`max_length`, or the greater length that was `asked` for if the model has rotary positions."
         is_longer = asked and self.max_length and asked > self.max_length
@@ -148,22 +130,26 @@ class Vocab:
     @cached_property
     def definition_hash(self) -> str:
         "A hash that changes with anything that could change the ids of a text."
-        tok, spec = self.tok, _definition_of(self.tok)
-        specials = [np.flatnonzero(self.is_special).tolist(), sorted(self._reserved_ids), tok.split_special_tokens]
+        if (tok := self.tok).is_fast:
+            spec: object = definition(tok.backend_tokenizer)
+        else:  # the nearest thing to a definition
+            spec = [type(tok).__name__, repr([tok.init_kwargs, tok.added_tokens_decoder, getattr(tok, "bpe_ranks", 0)])]
+        specials = [np.flatnonzero(self.is_special).tolist(), sorted(self.reserved_ids), tok.split_special_tokens]
         return digest([_ENCODING_RULES, spec, self.fingerprint, specials, self.frame.single, self.frame.pair])
 
-    def _spellings(self, ids: Collection[int]) -> set[str]:
-        return {piece for piece, index in self.pieces.items() if index in ids}
+    def _with_plain(self, ids: set[int]) -> AnyLiteralTokenizer:
+        specials = {piece for piece, index in self.pieces.items() if index in ids}
+        return (LiteralTokenizer if self.tok.is_fast else LiteralPythonTokenizer)(self.tok, specials)
 
     @cached_property
-    def _literal(self) -> AnyLiteralTokenizer:
-        return literal_copy(self.tok, self._spellings(self._reserved_ids))
+    def literal(self) -> AnyLiteralTokenizer:
+        "A copy of the tokenizer that reads the tokens of `reserved_ids` as plain text."
+        return self._with_plain(self.reserved_ids)
 
     def encode(self, documents: Sequence[Document]) -> Ragged:
         "The ids of `documents`, without special tokens around them. A fast tokenizer uses all cores."
         texts = [text for document in documents for text in texts_of(document)]
-        encoded = encode_in_parts(texts, self._literal, self.size, self.tok.unk_token_id)
-        return _by_document(self, documents, encoded)
+        return _by_document(self, documents, encode_in_parts(texts, self.literal, self.size, self.tok.unk_token_id))
 
 # %% ../../../nbs/text/vocabulary/vocab.ipynb #e4be82b7
 def _by_document(vocab: Vocab, documents: Sequence[Document], encoded: Ragged) -> Ragged:
@@ -183,14 +169,11 @@ def _by_document(vocab: Vocab, documents: Sequence[Document], encoded: Ragged) -
 def _bare_ids(vocab: Vocab, ids: list[int]) -> np.ndarray:
     "Check the `ids` of a document that was tokenized elsewhere, and remove their padding and frame."
     if outside := [index for index in ids if not 0 <= index < vocab.size]:
-        raise FasthugsError(
-            f"The data hold the token id {outside[0]}, but the tokenizer's ids run from 0 to {vocab.size - 1}; "
-            "give the tokenizer that made them."
-        )
+        raise FasthugsError(f"The token id {outside[0]} is not from 0 to {vocab.size - 1}; give the data's tokenizer.")
     real = np.flatnonzero(np.not_equal(ids, vocab.pad_id))
     ids = vocab.frame.strip(ids[real[0] : real[-1] + 1] if len(real) else [])
     allowed = {*vocab.frame.pair[1], vocab.tok.sep_token_id, vocab.tok.unk_token_id}
-    if stray := (vocab._reserved_ids - allowed).intersection(ids):
+    if stray := (vocab.reserved_ids - allowed).intersection(ids):
         token = vocab.tok.convert_ids_to_tokens(min(stray))
         raise FasthugsError(
             f"The data hold the special token id {min(stray)} ({token}) inside a document; "
@@ -204,6 +187,7 @@ def digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
 
 # %% ../../../nbs/text/vocabulary/vocab.ipynb #2812067c
+_ENCODING_RULES = 2  # goes up whenever a document gets other ids than before, so that the cache forgets the old ones
 # Part of the stored formats: tokenizers are told apart by what they make of it.
 _PROBE = "The Naïve café's 12 dogs ran,  didn't they? Привет 你好 नमस्ते"
 
@@ -215,16 +199,5 @@ def _probe_ids(vocab: Vocab) -> list[int]:
         ids = vocab.tok.encode(_PROBE, add_special_tokens=False, split_special_tokens=True, verbose=False)
         return [unknown if vocab.is_special[index] else index for index in ids]
     specials = set(np.flatnonzero(vocab.is_special).tolist())
-    if specials <= vocab._reserved_ids | {unknown}:  # spares a second copy of the tokenizer
-        return vocab._literal([_PROBE]).ids.tolist()
-    return LiteralTokenizer(vocab.tok.backend_tokenizer, vocab._spellings(specials))([_PROBE]).ids.tolist()
-
-
-_ENCODING_RULES = 2  # goes up whenever a document gets other ids than before, so that the cache forgets the old ones
-
-
-def _definition_of(tok: PreTrainedTokenizerBase) -> object:
-    "The JSON definition of a fast tokenizer, or the nearest thing to it for one written in Python."
-    if tok.is_fast:
-        return definition(tok.backend_tokenizer)
-    return [type(tok).__name__, repr([tok.init_kwargs, tok.added_tokens_decoder, getattr(tok, "bpe_ranks", 0)])]
+    has_markers = specials - vocab.reserved_ids - {unknown}  # only then is a second copy of the tokenizer needed
+    return (vocab._with_plain(specials) if has_markers else vocab.literal)([_PROBE]).ids.tolist()
