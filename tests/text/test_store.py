@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import json
 import os
@@ -132,6 +133,15 @@ cached_store({corpus!r}, vocab, ReadOptions(), "cache", lambda _: os.kill(os.get
     assert result.returncode == -9 and "Could not write" in result.stdout
     assert list_cache("cache") == []
     assert len(store_of(corpus, checkpoint)) == len(TEXTS) and not list(Path("cache").glob("*.partial"))
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_full_disk_under_the_spool_is_one_error(tok, monkeypatch):
+    monkeypatch.setattr("fasthugs.text.storage.cache.TemporaryFile", lambda dir: open("/dev/full", "r+b"))  # noqa: SIM115
+    with pytest.raises(FasthugsError, match="Could not write"):
+        store_of(["the cat"], tok)
+    gc.collect()
 
 
 def test_a_prepared_store_can_be_copied_and_trained_on(tok, tokenizers, corpus):

@@ -94,7 +94,7 @@ class Spool(Generic[T]):
 
     def __init__(self, folder: Path | None = None) -> None:
         self.file, self.count = TemporaryFile(dir=folder), 0  # noqa: SIM115
-        weakref.finalize(self, self.file.close)
+        weakref.finalize(self, self.file.raw.close)  # without a flush, which would fail again on a full disk
 
     def append(self, item: T) -> None:
         pickle.dump(item, self.file)
