@@ -6,12 +6,12 @@
 __all__ = ['MaskOptions', 'BatchOptions', 'DataOptions', 'ScoredOptions']
 
 # %% ../../nbs/data/options.ipynb #0536fbb5
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..errors import FasthugsError
-from ..options import MOST_PROCESSES, check_choice, check_counts, check_range, check_whole, option
+from ..options import MOST_PROCESSES, check_choice, check_counts, check_range, check_whole, names, option
 from ..text.options import SplitOptions
 
 # %% ../../nbs/data/options.ipynb #10f97780
@@ -47,9 +47,7 @@ class BatchOptions(SplitOptions):
     max_seq_len: int | None = option(None, "the most tokens in a row (default: what the model takes, at most 512)")
     bs: int | None = option(None, "rows in a batch (default: 16)")
     max_tokens: int | Literal["auto"] | None = option(
-        None,
-        "size batches by their tokens, padding included, instead; 'auto' finds what fits the memory",
-        int | Literal["auto"],
+        None, "instead of bs: tokens in a batch, padding included; 'auto' finds what fits", int | Literal["auto"]
     )
     num_workers: int = option(0, "processes that make batches; seldom needed")
 
@@ -97,3 +95,16 @@ class ScoredOptions(BatchOptions):
         check_range(0, 1, "[)", test_pct=self.test_pct)
         if self.test is not None and self.test_pct:
             raise FasthugsError("Both test and test_pct give a test set; leave one out.")
+
+# %% ../../nbs/data/options.ipynb #044ee5f4
+Keywords = dict[str, Any]
+
+
+def popped(keywords: Keywords, wanted: Iterable[str]) -> Keywords:
+    "Take the `wanted` ones out of `keywords`."
+    return {name: keywords.pop(name) for name in wanted if name in keywords}
+
+
+def only(settings: Keywords, *classes: Any) -> Keywords:
+    "The settings that are options of `classes`, and were given."
+    return {name: settings[name] for cls in classes for name in names(cls) if settings.get(name) is not None}

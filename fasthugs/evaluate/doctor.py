@@ -19,14 +19,16 @@ import torch
 from fastai.callback.core import Callback
 from transformers import AutoConfig, AutoModelForMaskedLM
 
+from ..data.options import Keywords
 from ..devices.choice import choose_device, choose_precision
 from ..errors import first_line, printable
 from ..hub import without_weight_bars
-from ..jobs.mlm.data import MLMDataLoaders
-from ..jobs.mlm.learner import MLMLearner, mlm_learner
+from ..jobs.learner import EncoderLearner
+from ..jobs.saved import PRETRAINING
 from ..model.description import library_versions
 from ..model.kernels import has_fast_bf16, mkl_is_slow
 from ..options import PRECISIONS, check_choice
+from ..text.reading.sources import Texts
 from ..text.sample import python_reference
 from ..text.vocabulary.new_tokenizer import train_tokenizer
 from ..text.vocabulary.vocab import Vocab
@@ -45,18 +47,13 @@ class _Bench:
     def __init__(self, device: torch.device, precision: str, folder: Path) -> None:
         self.device, self.precision, self.folder, self.texts = device, precision, folder, python_reference()
         self.vocab = Vocab(train_tokenizer(self.texts, 4096))
+        self.rates: dict[str, float] = {}  # tokens a second, by path
 
-    def learner(self, family: str, rows: int = 4, length: int = 64, fast: bool = True) -> MLMLearner:
-        sizes: dict = {
-            "max_seq_len": length,
-            "bs": rows,
-            "join": True,
-            "valid_pct": 0,
-            "cache_dir": self.folder / "cache",
-        }
-        dls = MLMDataLoaders.from_texts(self.texts, self.vocab, device=self.device, **sizes)
+    def learner(self, family: str, rows: int = 4, length: int = 64, fast: bool = True) -> EncoderLearner:
+        sizes: Keywords = {"max_seq_len": length, "bs": rows, "join": True, "valid_pct": 0, "device": self.device}
+        dls = PRETRAINING.loaders.from_source(Texts(self.texts), self.vocab, cache_dir=self.folder / "cache", **sizes)
         config = AutoConfig.for_model(family, **_SIZES, max_position_embeddings=514)
-        return mlm_learner(dls, config, fast=fast, opt_func=AdamW, cbs=MixedPrecision(self.precision))
+        return PRETRAINING.learner(dls, config, fast=fast, opt_func=AdamW, cbs=MixedPrecision(self.precision))
 
 # %% ../../nbs/evaluate/doctor.ipynb #77952b6a
 def _fast_path(bench: _Bench, family: str, length: int) -> str | None:
@@ -78,9 +75,9 @@ class _StopAt(Callback):
 
 def _saving_and_resuming(bench: _Bench) -> str | None:
     calm, stopped, resumed = (bench.learner("modernbert") for _ in range(3))
-    calm.pretrain(bench.folder / "calm", steps=4)
-    stopped.pretrain(bench.folder / "run", steps=4, cbs=_StopAt)
-    resumed.pretrain(bench.folder / "run", steps=4)
+    calm.fit_run(bench.folder / "calm", steps=4)
+    stopped.fit_run(bench.folder / "run", steps=4, cbs=_StopAt)
+    resumed.fit_run(bench.folder / "run", steps=4)
     with without_weight_bars():
         export = AutoModelForMaskedLM.from_pretrained(bench.folder / "run/model")
     first, saved, wanted, halfway = (
@@ -107,21 +104,21 @@ class _Clock(Callback):
             self.rate, state.stop_reason = (state.tokens - self.first_tokens) / seconds, "time"
 
 
-def _speed(bench: _Bench, rates: dict[str, float]) -> None:
+def _speed(bench: _Bench) -> None:
     for name in ("ours", "stock"):
         learn = bench.learner("bert", 16 if bench.device.type == "cpu" else 128, 128, fast=name == "ours")
         learn.validates_each_epoch = False
         with learn.no_bar():
             learn.fit(10**6, 1e-4, cbs=(clock := _Clock()))
-        rates[name] = clock.rate
+        bench.rates[name] = clock.rate
 
 # %% ../../nbs/evaluate/doctor.ipynb #9c7ffb35
-def _checks(bench: _Bench, rates: dict[str, float]) -> Iterator[tuple[str, Callable[[], str | None]]]:
+def _checks(bench: _Bench) -> Iterator[tuple[str, Callable[[], str | None]]]:
     for family in ("bert", "roberta", "xlm-roberta", "modernbert"):
         yield f"fast path of {family}", partial(_fast_path, bench, family, 96)
     yield "sliding windows of long rows", partial(_fast_path, bench, "modernbert", 400)
     yield "save, resume and export", partial(_saving_and_resuming, bench)
-    yield "training by both paths", partial(_speed, bench, rates)
+    yield "training by both paths", partial(_speed, bench)
 
 
 def _device_name(device: torch.device) -> str:
@@ -159,13 +156,12 @@ def doctor(device: str | torch.device = "auto", precision: str = "auto") -> bool
     say("versions", ", ".join(f"{name} {version}" for name, version in library_versions().items()))
     say("device", f"{where} ({_device_name(where)})")
     say("precision", precision)
-    rates: dict[str, float] = {}
     with TemporaryDirectory() as folder:
         bench, failures = _Bench(where, precision, Path(folder)), 0
-        for name, check in _checks(bench, rates):
+        for name, check in _checks(bench):
             say(name, f"FAILED: {fault}" if (fault := _fault_of(check, where)) else "ok")
             failures += bool(fault)
-    for name, rate in rates.items():
+    for name, rate in bench.rates.items():
         say(f"speed of a small BERT, {name}", f"{rate:,.0f} tokens/s")
     print(f"{failures} check(s) failed." if failures else "All checks hold.")
     return not failures

@@ -7,31 +7,22 @@ __all__ = []
 
 # %% ../../nbs/evaluate/figures.ipynb #4bc02570
 import warnings
-from collections.abc import Iterable, Iterator
-from functools import singledispatch
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from fasthugs.data.loader import ShuffledSortedDL
-from fasthugs.errors import FasthugsError, FasthugsWarning
-from fasthugs.evaluate.intervals import Figure
-from fasthugs.jobs.classify.data import LabelledDL
-from fasthugs.jobs.classify.learner import ClassifierLearner
-from fasthugs.jobs.mlm.learner import MLMLearner
-from fasthugs.jobs.tag.data import TaggedDL, find_tagged
-from fasthugs.jobs.tag.learner import TaggerLearner
-from fasthugs.jobs.tag.options import TagOptions
-from fasthugs.jobs.tag.reading import cells_by_place, read_sentences
-from fasthugs.probes.base import NO_GROUP, column, group_name
-from fasthugs.probes.likelihood import BATCH_TOKENS, score_rows
-from fasthugs.text.options import Column, ReadOptions
-from fasthugs.text.reading.documents import ReadingLog
-from fasthugs.text.reading.sources import Paths, matches_in, read_source
-from fasthugs.text.split import document_hash, held_out_part
-from fasthugs.text.storage.store import TokenStore, is_store
-from fasthugs.train.loop import ValidationBar
-from fasthugs.train.predictions import SumsByRow
+from ..data.dataloaders import JobLoaders
+from ..data.loader import ShuffledSortedDL
+from ..errors import FasthugsWarning
+from .intervals import Figure
+from ..jobs.learner import Tally
+from ..probes.base import NO_GROUP, column, group_name
+from ..text.options import Column
+from ..text.reading.sources import Paths, matches_in
+from ..text.split import document_hash
+from ..text.storage.store import TokenStore, is_store
 
 # %% ../../nbs/evaluate/figures.ipynb #c64c8435
 def as_hashes(hashes: Iterable[bytes]) -> np.ndarray:
@@ -63,103 +54,28 @@ class Documents:
         return self.names + [NO_GROUP] * (len(self.keys) - len(self.names)) if self.names else None
 
 # %% ../../nbs/evaluate/figures.ipynb #5fb60a49
-@singledispatch
-def _cells(dl: ShuffledSortedDL, source: object, options: ReadOptions, by: Column | None) -> Iterator[tuple]:
-    "The hash of each document of `source`, and its cell in the column `by`."
-    if by is None and isinstance(source, Paths) and is_store(source.items[0]):
-        yield from ((hashed.tobytes(), None) for hashed in TokenStore(source.items[0], verify=False).hashes)
-        return
-    reading = ReadingLog(options, label_cols=[*getattr(options, "label_cols", ()), *([] if by is None else [by])])
-    for document in read_source(source, reading):
-        yield document_hash(document), None if by is None else reading.label_cells[-1]
-
-
-@_cells.register
-def _(dl: TaggedDL, source: object, options: ReadOptions, by: Column | None) -> Iterator[tuple]:
-    assert isinstance(options, TagOptions)
-    source = held_out_part(source, "test", find_tagged)
-    cells = {} if by is None else cells_by_place(source, options, by)
-    for sentence in read_sentences(source, options, options):
-        yield document_hash(" ".join(sentence.words)), cells.get(sentence.place(0))
-
-# %% ../../nbs/evaluate/figures.ipynb #ef15c654
 _MOST_SOURCES = 50
 
 
-def documents_of(dl: ShuffledSortedDL, source: object, options: ReadOptions, by: Column | None) -> Documents:
-    "The documents of `source`, which `dl` read with `options`, grouped by the column `by` or else by file."
-    sources = list({match.resolve(): match for match in matches_in(source)}.values())
-    with warnings.catch_warnings(action="ignore", category=FasthugsWarning):  # the first reading has given them
+def _hashes(dls: JobLoaders, path: Path) -> Iterator[bytes]:
+    if is_store(path):
+        return (hashed.tobytes() for hashed in TokenStore(path, verify=False).hashes)
+    return (document_hash(document) for document, _ in dls.cells(Paths([path]), None))
+
+
+def documents_of(dls: JobLoaders, source: object, by: Column | None) -> Documents:
+    "The documents that `dls` find in `source`, grouped by the column `by` or else by file."
+    paths = list({match.resolve(): match for match in matches_in(source)}.values())
+    with warnings.catch_warnings(action="ignore", category=FasthugsWarning):
         if by is not None:
-            cells = _cells(dl, source, options, column(by, "by"))
-            return Documents((hashed, group_name(cell)) for hashed, cell in cells)
-        if 1 < len(sources) <= _MOST_SOURCES:
-            found = ((path, _cells(dl, Paths([path]), options, None)) for path in sources)
-            return Documents((hashed, str(path)) for path, cells in found for hashed, _ in cells)
-    return Documents()
+            return Documents(
+                (document_hash(one), group_name(cell)) for one, cell in dls.cells(source, column(by, "by"))
+            )
+        groups = paths if 1 < len(paths) <= _MOST_SOURCES else []
+        return Documents((hashed, str(path)) for path in groups for hashed in _hashes(dls, path))
 
-# %% ../../nbs/evaluate/figures.ipynb #f6947b3a
-def _owners(dl: ShuffledSortedDL, documents: Documents) -> np.ndarray:
-    "The document of each row."
-    if dl.join:
-        raise FasthugsError("Intervals are over documents, which join runs together; leave it out.")
-    return documents.of(dl).repeat(np.concatenate([np.diff(part.first_row) for part in dl.plan.rows.parts]))
-
-
-@singledispatch
-def figures_of(learn: MLMLearner, dl: ShuffledSortedDL, documents: Documents) -> dict[str, Figure]:
-    "The loss and the usual metrics of `learn` on `dl`, by name."
-    owners = _owners(dl, documents)
-    with learn.no_bar():
-        learn.validate(dl=dl, cbs=[gathered := SumsByRow(dl.n), ValidationBar()])
-    losses, hits, targets = gathered.sums.T
-    return {
-        "loss": Figure.of("loss", losses, targets, owners),
-        "accuracy": Figure.of("share", hits, targets, owners),
-        "perplexity": Figure.of("perplexity", losses, targets, owners),
-    }
-
-# %% ../../nbs/evaluate/figures.ipynb #19906ca3
-def pseudo_figure(learn: MLMLearner, dl: ShuffledSortedDL, documents: Documents) -> Figure:
-    "The pseudo-perplexity on the rows of `dl`."
-    rows, frame = dl.plan.rows, dl.vocab.frame
-    parts = (frame.apply(rows.take(part)) for part in np.array_split(np.arange(dl.n), dl.n // 1000 + 1))
-    sums, counts = np.hstack(
-        [score_rows(learn.model, part, dl.max_tokens or BATCH_TOKENS, pairs=dl.has_pairs) for part in parts]
-    )
-    return Figure.of("perplexity", -sums, counts, _owners(dl, documents))
-
-# %% ../../nbs/evaluate/figures.ipynb #5f93ecc3
-@figures_of.register
-def _(learn: ClassifierLearner, dl: LabelledDL, documents: Documents) -> dict[str, Figure]:
-    with learn.no_bar():
-        found = learn.get_preds(dl=dl, cbs=ValidationBar(), with_decoded=True, with_loss=True)
-    (_, answers, guesses, losses), owners = (part.numpy() for part in found), documents.of(dl)
-    figures, kind = {"loss": Figure.of("loss", losses, 1, owners)}, learn.objective.labels.kind
-    if kind == "number":
-        return figures | {"absolute_error": Figure.of("loss", abs(guesses - answers)[:, 0], 1, owners)}
-    if kind == "class":
-        is_right = guesses == answers
-        rows, classes, hits = np.tile(np.arange(dl.n), 2), np.concatenate([answers, guesses]), np.tile(is_right, 2)
-    else:
-        is_right, (rows, classes) = (guesses == answers).all(1), np.hstack([answers.nonzero(), guesses.nonzero()])
-        hits = guesses[rows, classes] == answers[rows, classes]
-    f1 = Figure.of("share", hits, 1, owners[rows], classes)
-    return figures | {"accuracy": Figure.of("share", is_right, 1, owners), "macro_f1": f1}
-
-# %% ../../nbs/evaluate/figures.ipynb #e77a9884
-@figures_of.register
-def _(learn: TaggerLearner, dl: TaggedDL, documents: Documents) -> dict[str, Figure]:
-    _, answers, guesses, losses = (part.numpy() for part in learn.get_preds(dl=dl, with_decoded=True, with_loss=True))
-    sentences, tags = documents.of(dl), learn.objective.tags
-    sizes = np.diff(dl.store.word_offsets)[dl.sentence_numbers]
-    figures = {
-        "loss": Figure.of("loss", losses, 1, sentences.repeat(sizes)),
-        "accuracy": Figure.of("share", guesses == answers, 1, sentences.repeat(sizes)),
-    }
-    if not tags.mark_entities:
-        return figures
-    guessed = (tags.spans([tags.names[tag] for tag in part]) for part in np.split(guesses, sizes.cumsum()[:-1]))
-    right, said, true = np.array([(len({*a} & {*g}), len(g), len(a)) for a, g in zip(dl.answers(), guessed)]).T
-    ratios = {"precision": (right, said), "recall": (right, true), "f1": (2 * right, said + true)}
-    return figures | {name: Figure.of("share", *ratio, sentences, if_empty=0.0) for name, ratio in ratios.items()}
+# %% ../../nbs/evaluate/figures.ipynb #fbc2470e
+def figures_of(tallies: Mapping[str, Tally], dl: ShuffledSortedDL, documents: Documents) -> dict[str, Figure]:
+    "The `tallies` that were taken on `dl`, as figures."
+    numbers = documents.of(dl)
+    return {name: Figure.of(*one._replace(documents=numbers[one.documents])) for name, one in tallies.items()}

@@ -16,6 +16,7 @@ import torch
 from transformers import AutoModel
 
 from ..data.dataloaders import pop_hub
+from ..data.options import popped
 from ..devices.choice import choose_device
 from ..errors import FasthugsError
 from .intervals import Figure, with_intervals
@@ -72,7 +73,7 @@ def probe(
         raise FasthugsError("models is not a list of models; give one with names or folders.")
     check_counts(max_seq_len=max_seq_len)
     hub, where = pop_hub(options), choose_device(device)
-    reading = {name: options.pop(name) for name in {*names(ReadOptions)} - {"pair_col", "unit"} if name in options}
+    reading = popped(options, {*names(ReadOptions)} - {"pair_col", "unit"})
     probes = read_probes(from_keywords(ProbeOptions, options), ReadOptions(**reading), by, max_seq_len)
     if not probes:
         raise FasthugsError("There is nothing to probe with; give a file as pairs, retrieval or cloze.")

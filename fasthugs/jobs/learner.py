@@ -6,20 +6,27 @@
 __all__ = ['EncoderLearner', 'objective_learner']
 
 # %% ../../nbs/jobs/learner.ipynb #aca620bb
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
+import numpy as np
 import torch
+from fastai.callback.core import Callback
+from fastai.callback.progress import ProgressCallback
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
+from fastai.learner import replacing_yield
 from fastcore.basics import PrettyString, getcallable
 from fastcore.foundation import L
 from torch import Tensor
 
-from ..data.dataloaders import options_of, pop_hub
+from ..data.dataloaders import JobLoaders, options_of, pop_hub
 from ..data.loader import check_length, masker_of, own_loaders
 from ..devices.choice import placement_for
 from ..errors import FasthugsError, is_leader
@@ -42,41 +49,44 @@ from ..text.options import ReadOptions
 from ..text.randomness import derive
 from ..text.vocabulary.vocab import Vocab
 from ..train.learner import ObjectiveLearner
+from ..train.loop import ValidationBar
 from ..train.objective import Objective
 from ..train.placement import Placement
-from ..train.predictions import GatherByTarget, GatherLosses
+from ..train.predictions import GatherByTarget, Values, target_losses
 from ..train.state import Callbacks, TrainingState
 
 # %% ../../nbs/jobs/learner.ipynb #86bedbc8
-def _summary(learn: ObjectiveLearner) -> str:
+def _summary(learn: ObjectiveLearner) -> Iterator[str]:
     def sizes(weights: list[torch.nn.Parameter]) -> tuple[int, int]:
         return sum(p.numel() for p in weights), sum(p.numel() for p in weights if p.requires_grad)
 
     names = {id(p): name for part in (learn.objective, learn.hf_model) for name, p in part.named_parameters()}
     groups = list(learn.splitter(learn.model))
-    lines = [type(learn.hf_model).__name__, f"{'Group':<7}{'Starts at':<60}{'Params':>14}{'Trainable':>14}"]
+    yield f"{type(learn.hf_model).__name__}\n{'Group':<7}{'Starts at':<60}{'Params':>14}{'Trainable':>14}"
     for index, group in enumerate([groups] if torch.is_tensor(groups[0]) else groups):
-        size, trainable = sizes(group)
-        lines.append(f"{index:<7}{names[id(group[0])]:<60}{size:>14,}{trainable:>14,}")
+        yield "{:<7}{:<60}{:>14,}{:>14,}".format(index, names[id(group[0])], *sizes(group))
     size, trainable = sizes(list(learn.model.parameters()))
-    lines += [
-        "",
-        f"Total params: {size:,}",
-        f"Total trainable params: {trainable:,}",
-        f"Total non-trainable params: {size - trainable:,}",
-        "",
-        f"Optimizer used: {learn.opt_func}",
-        f"Loss function: {learn.loss_func}",
-        f"Callbacks: {', '.join(map(str, learn.cbs.sorted('order')))}",
-    ]
-    return "\n".join(lines)
+    yield f"\nTotal params: {size:,}\nTotal trainable params: {trainable:,}"
+    yield f"Total non-trainable params: {size - trainable:,}"
+    yield f"\nOptimizer used: {learn.opt_func}\nLoss function: {learn.loss_func}"
+    yield f"Callbacks: {', '.join(map(str, learn.cbs.sorted('order')))}"
 
 # %% ../../nbs/jobs/learner.ipynb #29b1e037
-Activation = Callable[[Tensor], Tensor]
+class Tally(NamedTuple):
+    "A ratio of two sums, or its mean over `classes`, as entries that each belong to a document of a loader."
+
+    kind: Literal["share", "loss", "perplexity"]
+    parts: np.ndarray  # what each entry adds to the numerator
+    wholes: np.ndarray | int  # and to the denominator
+    documents: np.ndarray
+    classes: np.ndarray | int = 0
+    if_empty: float = math.nan  # the figure when the denominator is 0
 
 # %% ../../nbs/jobs/learner.ipynb #4d78ef46
 class EncoderLearner(ObjectiveLearner):
     "Trains a `WrappedModel` on an `Objective`."
+
+    tallies: Callable[[Any], dict[str, Tally]]  # the loss and the usual metrics on a loader, by name
 
     @staticmethod
     def placement_for(device: torch.device) -> type[Placement]:
@@ -119,11 +129,25 @@ class EncoderLearner(ObjectiveLearner):
         is_allowed = allow_overlap or options_of(self.dls).allow_overlap
         return self.validate(dl=dl if is_allowed else unseen(dl, seen_by_learner(self)))
 
-    def _outputs(self, dl: DataLoader, cbs: Callbacks, act: Activation | None) -> tuple[Tensor, Tensor]:
-        "The predictions for each target of `dl`, after `act` or the loss function's activation, and the answers."
-        self.validate(dl=dl, cbs=[gathered := GatherByTarget(), *L(cbs)])
-        _, _, outputs, answers = gathered.columns()
-        return (act or getcallable(self.loss_func, "activation"))(outputs), answers
+    def _loader(self, ds_idx: int, dl: DataLoader | None) -> Any:
+        if not len(dl := self.dls[ds_idx] if dl is None else dl):
+            raise FasthugsError("There is no validation set; give dl, such as learn.test_dl(source) makes.")
+        return dl
+
+    def _gather(self, dl: DataLoader, *cbs: Callback) -> None:
+        bars = [cb for cb in self.cbs if isinstance(cb, ProgressCallback)]
+        with self.removed_cbs(bars), contextmanager(replacing_yield)(self, "metrics", []):
+            self.validate(dl=dl, cbs=[*cbs, ValidationBar()])
+
+    def _by_target(self, dl: DataLoader, values: Values, with_loss: bool, cbs: Callbacks) -> list[Tensor]:
+        "Each target's row and position, its `values`, and `with_loss` its loss."
+        losses = [partial(target_losses, self.loss_func)] * with_loss
+        gathered = GatherByTarget(lambda *batch: [*values(*batch), *(loss(*batch) for loss in losses)])
+        self._gather(dl, gathered, *L(cbs))
+        return gathered.columns()
+
+    def _activation(self, logits: Tensor) -> Tensor:
+        return getcallable(self.loss_func, "activation")(logits)
 
     def _decoded(self, outputs: Tensor) -> Tensor:
         return getcallable(self.loss_func, "decodes")(outputs)
@@ -142,7 +166,7 @@ class EncoderLearner(ObjectiveLearner):
         with_loss: bool = False,
         with_preds: bool = True,
         with_targs: bool = True,
-        act: Activation | None = None,  # in place of the usual softmax or sigmoid
+        act: Callable[[Tensor], Tensor] | None = None,  # in place of the usual softmax or sigmoid
         inner: bool = False,  # unused, as is `reorder`; fastai passes them
         reorder: bool = True,
     ) -> tuple:
@@ -152,25 +176,23 @@ class EncoderLearner(ObjectiveLearner):
 
         >>> probabilities, answers, losses = learn.get_preds(with_loss=True)
         """
-        dl, losses = self.dls[ds_idx] if dl is None else dl, GatherLosses()
-        found = [self._inputs(dl)] if with_input else []
-        outputs, answers = self._outputs(dl, [*[losses] * with_loss, *L(cbs)], act)
-        found += [outputs if with_preds else None, answers if with_targs else None]
-        found += [self._decoded(outputs)] if with_decoded else []
-        return (*found, losses.columns()[-1]) if with_loss else tuple(found)
+        dl, act = self._loader(ds_idx, dl), act or self._activation
+        inputs = [self._inputs(dl)] if with_input else []
+        _, _, outputs, answers, *losses = self._by_target(dl, lambda pred, y: (act(pred.cpu()), y), with_loss, cbs)
+        decoded = [self._decoded(outputs)] if with_decoded else []
+        return *inputs, outputs if with_preds else None, answers if with_targs else None, *decoded, *losses
 
     def summary(self) -> PrettyString:
         "The parameter groups with their sizes, counting tied weights once, and how they are trained."
-        return PrettyString(_summary(self))
+        return PrettyString("\n".join(_summary(self)))
 
     def _own_card(self) -> dict[str, object]:
         "The card and the plot of the export that this model was loaded from, if they still describe it."
         origin = self.model.origin
-        is_same = self.model.vocab.name == origin.name and not (origin.new_weights or origin.has_new_head)
         card, plot = Path(origin.name, CARD), Path(origin.name, PLOT_FILE)
-        if not (is_same and marker(card.parent, "model").exists() and card.exists()):
-            return {}
-        if self.first_weights != weights_sample(self.model):
+        is_same = self.model.vocab.name == origin.name and not (origin.new_weights or origin.has_new_head)
+        has_card = marker(card.parent, "model").exists() and card.exists()
+        if not (is_same and has_card and self.first_weights == weights_sample(self.model)):
             return {}
         return {"card": card.read_text("utf-8"), "plot": plot.read_bytes() if plot.exists() else None}
 
@@ -252,15 +274,6 @@ class LearnerOptions:
     moms: tuple[float, ...] = option((0.95, 0.85, 0.95), "the momenta of `fit_one_cycle`")
     default_cbs: bool = option(True, "add fastai's `Recorder` and progress bar")
 
-
-def chosen(keywords: dict[str, object]) -> dict[str, object]:
-    "`keywords` without those that are 'auto', which we choose."
-    return {
-        name: value
-        for name, value in keywords.items()
-        if not (isinstance(value, str) and value == "auto" == getattr(LearnerOptions, name, None))
-    }
-
 # %% ../../nbs/jobs/learner.ipynb #528bac96
 SomeLearner = TypeVar("SomeLearner", bound=EncoderLearner)
 
@@ -288,8 +301,13 @@ def build_learner(
         objective.start(wrapped, dls)
         if lora:
             wrapped.add_adapters(lora)
+    given = {
+        name: value
+        for name, value in kwargs.items()
+        if not (isinstance(value, str) and value == "auto" == getattr(LearnerOptions, name, None))
+    }
     defaults = {"loss_func": objective.loss_func(), "metrics": objective.metrics()}
-    return cls(dls, wrapped, objective=objective, **(defaults | chosen(kwargs)))
+    return cls(dls, wrapped, objective=objective, **defaults | given)
 
 # %% ../../nbs/jobs/learner.ipynb #bac484ce
 @takes(LearnerOptions, Hub)
@@ -305,3 +323,12 @@ def objective_learner(
     >>> objective_learner(dls, MyObjective(), "distilbert/distilroberta-base").fit_run("runs/mine", epochs=1)
     """
     return build_learner(EncoderLearner, dls, objective, model, pretrained, **kwargs)
+
+# %% ../../nbs/jobs/learner.ipynb #3820e691
+class Job(NamedTuple):
+    "One thing that an encoder can be trained for."
+
+    noun: str  # for its models, such as 'a classifier'
+    loaders: type[JobLoaders]
+    objective: Callable[..., Objective]
+    learner: Callable[..., Any]  # from loaders to a learner

@@ -8,68 +8,72 @@ __all__ = ['load_pretrained', 'load_learner']
 # %% ../../nbs/jobs/saved.ipynb #fcc6e399
 import json
 import warnings
-from collections.abc import Mapping
+from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 from typing import Any
 
-import torch
 from fastai import learner as fastai_learner
 from transformers import PretrainedConfig
 
-from .. import migrate
-from ..data.dataloaders import NO_SOURCE, RecipeLoaders, pop_hub, under_first_rule
-from ..data.loader import default_length
-from ..data.options import BatchOptions, MaskOptions
+from .. import jobs, migrate
+from ..data.dataloaders import NO_SOURCE, JobLoaders, pop_hub, under_first_rule
+from ..data.options import Keywords, only
 from ..devices.choice import choose_device
 from ..errors import FasthugsError, FasthugsWarning, warn
 from ..folders import PathLike
-from ..hub import Hub, checkpoint_at, completing, is_partial, is_rotary, notes_in, run_of, saved_settings
-from .classify.data import ClassifierDataLoaders
-from .classify.labels import Labels
-from .classify.learner import classifier_learner
-from .classify.objective import Classification
-from .classify.options import LabelOptions
-from .learner import EncoderLearner
-from .mlm.data import MLMDataLoaders
-from .mlm.learner import mlm_learner
-from .tag.data import TaggerDataLoaders
-from .tag.learner import tagger_learner
-from .tag.tags import Tags
+from ..hub import Hub, checkpoint_at, completing, is_partial, run_of, saved_settings
+from .learner import Job
 from ..model.loading import completed
-from ..options import PRECISIONS, check_choice, names, takes
+from ..options import PRECISIONS, check_choice, takes
 from ..runs.seen import Seen, lacks_record, seen_by, together, trained_on
-from ..text.reading.columns import OneOf, Remembered
 from ..text.split import fingerprints
 from ..text.vocabulary.vocab import Vocab
 from ..train.precision import MixedPrecision
 
 # %% ../../nbs/jobs/saved.ipynb #ed4c0e5a
-FOR_TRAINING = ("valid", "valid_pct", "parts", "dedupe")
+JOBS: dict[str, Job] = {
+    folder.name: import_module(f"fasthugs.jobs.{folder.name}.learner").JOB
+    for folder in iter_modules(jobs.__path__)
+    if folder.ispkg
+}
+PRETRAINING = JOBS["mlm"]
 
 
-def trained_length(vocab: Vocab) -> int | None:
-    "The longest rows to measure a masked model on. Rotary positions reach further than they may have been trained."
-    is_open_ended = vocab.has_model and is_rotary(vocab._config)
-    return min(vocab.max_length or 10**9, vocab.tok.model_max_length) if is_open_ended else vocab.max_length
-
-
-def remembered_columns(config: PretrainedConfig, given: Mapping[str, object]) -> dict[str, object]:
-    "The column options noted in a model's `config`, except those that the caller has `given`."
-    is_given = {name for name, value in given.items() if value is not None}
-    is_given |= {"label_sep"} if is_given & {"label_col", "label_kind"} else set()
-    columns = {name: value for name, value in notes_in(config).get("columns", {}).items() if name not in is_given}
-    if Tags.in_config(config):
-        return {name: columns[name][0] for name in columns.keys() & {"text_col", "label_col", "sentence_col"}}
-    known = ("text_col", "label_col", "label_sep") if (is_classifier := Labels.in_config(config)) else ("text_col",)
-    columns = {name: columns[name] for name in known if name in columns}  # another library may have changed the head
-    if texts := columns.get("text_col", [])[: 1 if "pair_col" in is_given else 2]:
-        columns["text_col"] = tuple(texts if is_classifier and len(texts) == 2 else map(Remembered, texts))
-    if len(labels := columns.get("label_col", ())) == 1:
-        columns["label_col"] = OneOf(labels[0], "label")
-    return columns
+def job_of(config: PretrainedConfig) -> Job:
+    "The job of the saved model with this `config`."
+    return next((job for job in JOBS.values() if job.loaders.outputs_in(config)), PRETRAINING)
 
 # %% ../../nbs/jobs/saved.ipynb #36bc7dc5
-@takes(BatchOptions, MaskOptions, LabelOptions, Hub, but=FOR_TRAINING)
+def _job_of_run(settings: Keywords, saved: Job) -> Job:
+    "The job that has most of the `settings` among its options. In a tie, that of the `saved` model."
+    return max(JOBS.values(), key=lambda job: (len(only(settings, job.loaders.options)), job is saved))
+
+
+def _loaders_of(job: Job, settings: Keywords, vocab: Vocab) -> JobLoaders:
+    return job.loaders.from_files(settings["data"], vocab, device="cpu", **only(settings, job.loaders.options))
+
+
+def whole_model(model: PathLike, hub: Hub) -> PathLike:
+    "`model`, or a folder that completes it if it is a checkpoint that lacks its labels."
+    folder, run = Path(checkpoint_at(model)), run_of(model)
+    if not (run and is_partial(folder)) or (folder / "stock").exists() or (run / "model/config.json").exists():
+        return model
+    if (job := _job_of_run(settings := saved_settings(run), PRETRAINING)) is PRETRAINING:
+        return model
+    with completing(folder):
+        if not settings.get("data"):
+            raise FasthugsError("its labels were given in Python")
+        objective = job.objective(_loaders_of(job, settings, Vocab(folder, hub)).train.outputs)
+        if not objective.identity().items() <= json.loads((folder / "state.json").read_bytes())["identity"].items():
+            raise FasthugsError("its labels have changed since")
+    return completed(str(folder), hub, objective.head)
+
+# %% ../../nbs/jobs/saved.ipynb #f6c92d97
+_FOR_TRAINING = ("valid", "valid_pct", "test", "test_pct", "parts", "dedupe", "weights", "join")
+
+
+@takes(*(type(job.loaders.options) for job in JOBS.values()), Hub, but=_FOR_TRAINING)
 def load_pretrained(model: PathLike, device: Any = "auto", precision: str = "auto", **options: Any) -> Any:
     """A learner without data for a masked language model, a classifier, a tagger or an ensemble.
 
@@ -78,28 +82,14 @@ def load_pretrained(model: PathLike, device: Any = "auto", precision: str = "aut
     >>> load_pretrained("runs/med").fill_mask("The patient was given <mask>.")
     """
     check_choice("precision", precision, PRECISIONS)
-    learn = _learner_for(model, choose_device(device), options)
+    device, hub = choose_device(device), pop_hub(options)
+    vocab = Vocab(model := whole_model(model, hub), hub)
+    job = job_of(config := hub.config(model))
+    given = {name: value for name, value in options.items() if value is not None}
+    saved = job.loaders.remembered(config, given)
+    saved["max_seq_len"] = job.loaders.saved_length(vocab, config, given)
+    learn = job.learner(job.loaders.from_source(NO_SOURCE, vocab, device=device, **saved | given))
     return learn if precision == "auto" else learn.add_cb(MixedPrecision(precision))
-
-
-def _learner_for(model: PathLike, device: torch.device, options: dict[str, Any]) -> EncoderLearner:
-    hub = pop_hub(options)
-    vocab = Vocab(model := _with_labels(model, hub), hub)
-    config = vocab.hub.config(model)
-    options |= remembered_columns(config, options)
-    if not (outputs := Labels.in_config(config) or Tags.in_config(config)):
-        options.setdefault("max_seq_len", default_length(trained_length(vocab), options.get("max_tokens")))
-        return mlm_learner(MLMDataLoaders.from_source(NO_SOURCE, vocab, device=device, **options))
-    if vocab.max_length:  # the training length is in a checkpoint's config, and in an export's tokenizer
-        cut_at = notes_in(config).get("max_seq_len", vocab.tok.model_max_length)
-        options.setdefault("max_seq_len", min(cut_at, vocab.max_length))
-    if isinstance(outputs, Tags):
-        return tagger_learner(TaggerDataLoaders.from_source(NO_SOURCE, vocab, ".", device, outputs.names, **options))
-    if outputs.kind == "multi":
-        options.setdefault("label_kind", "multi")
-    return classifier_learner(
-        ClassifierDataLoaders.from_source(NO_SOURCE, vocab, device=device, labels=outputs, **options)
-    )
 
 # %% ../../nbs/jobs/saved.ipynb #1b4e03a4
 def load_learner(fname: Any, cpu: bool = True, pickle_module: Any = migrate.PICKLE) -> Any:
@@ -109,34 +99,13 @@ def load_learner(fname: Any, cpu: bool = True, pickle_module: Any = migrate.PICK
     """
     return migrate.learner(fastai_learner.load_learner(fname, cpu, pickle_module))
 
-# %% ../../nbs/jobs/saved.ipynb #abad863e
-def _loaders_of(settings: dict, vocab: Vocab) -> RecipeLoaders:
-    is_tagger = vocab.has_model and Tags.in_config(vocab._config)
-    factory = ClassifierDataLoaders if "label_kind" in settings else TaggerDataLoaders if is_tagger else MLMDataLoaders
-    options = {name: settings[name] for name in names(factory.options) if name in settings}
-    return factory.from_files(settings["data"], vocab, device="cpu", **options)
-
-
-def _with_labels(model: PathLike, hub: Hub) -> PathLike:
-    "`model`, or a folder that completes it if it is a classifier's checkpoint that lacks its labels."
-    folder, run = Path(checkpoint_at(model)), run_of(model)
-    if not (run and is_partial(folder)) or (folder / "stock").exists() or (run / "model/config.json").exists():
-        return model
-    if "label_kind" not in (settings := saved_settings(run)):
-        return model
-    with completing(folder):
-        if not settings.get("data"):
-            raise FasthugsError("its labels were given in Python")
-        objective = Classification(_loaders_of(settings, Vocab(folder, hub)).train.labels)
-        if not objective.identity().items() <= json.loads((folder / "state.json").read_bytes())["identity"].items():
-            raise FasthugsError("its labels have changed since")
-    return completed(str(folder), hub, objective.head)
-
 # %% ../../nbs/jobs/saved.ipynb #f1861fb2
 def _seen_again(run: Path) -> Seen:
     try:
         with warnings.catch_warnings(action="ignore", category=FasthugsWarning):  # the run has given them
-            train, valid = under_first_rule(_loaders_of(settings := saved_settings(run), Vocab(run))).loaders
+            settings, vocab = saved_settings(run), Vocab(run)
+            job = _job_of_run(settings, job_of(vocab._config) if vocab.has_model else PRETRAINING)
+            train, valid = under_first_rule(_loaders_of(job, settings, vocab)).loaders
     except (FasthugsError, KeyError):
         warn(f"{run} is from an earlier release and its data is gone, so texts that it trained on may be scored.")
         return {}

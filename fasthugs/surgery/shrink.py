@@ -9,53 +9,33 @@ __all__ = ['shrink']
 import timeit
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
-from transformers import PretrainedConfig
 
 from ..data.corpus import stores_of
-from ..data.dataloaders import pop_hub
-from ..data.options import DataOptions
+from ..data.dataloaders import JobLoaders, pop_hub
+from ..data.options import DataOptions, ScoredOptions, popped
 from ..data.transforms import MLMTokenizer
 from ..errors import FasthugsError
 from ..folders import PathLike, check_not_input, check_ours
 from ..hub import Hub, StockModel, members_of
-from ..jobs.saved import load_pretrained, remembered_columns
-from ..jobs.tag.data import find_tagged
-from ..jobs.tag.options import TagOptions
-from ..jobs.tag.reading import read_sentences
-from ..jobs.tag.tags import Tags
+from ..jobs.saved import JOBS, job_of, load_pretrained
 from ..model.export import check_replaceable
 from ..options import check_counts, from_keywords, names, takes
 from ..runs.seen import pass_on, seen_by
 from .resizing import depth_of, layers_to_keep, with_layers, with_rows
 from ..text.options import ReadOptions
-from ..text.reading.columns import Remembered
-from ..text.reading.sources import Paths, Source, Texts, matches_in
-from ..text.split import parts_of
+from ..text.reading.sources import Source, matches_in
 from ..text.storage.store import TokenStore
 from ..text.vocabulary.editing import check_trimmable, needed_ids, trimmed
 from ..text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/surgery/shrink.ipynb #49dbb763
 _CHUNK_TOKENS, _SAMPLE_TOKENS = 1 << 22, 256
-
-
-def _text_columns(config: PretrainedConfig, given: dict[str, object]) -> dict[str, object]:
-    "The model's remembered text columns. A tagger's are left out, since they hold words and not running text."
-    columns = () if Tags.in_config(config) else remembered_columns(config, given).get("text_col", ())
-    return {"text_col": tuple(map(Remembered, cast(tuple[str, ...], columns)))} if columns else {}
-
-
-def _running_text(tagged: Source, reading: ReadOptions, tagging: TagOptions) -> Texts:
-    "The sentences of all parts of `tagged`: training, validation and test."
-    sources: list[Source] = [Paths([match]) for match in matches_in(tagged)] or [tagged]
-    parts = [part for source in sources for part in parts_of(source, find_tagged).values() or [source]]
-    return Texts([" ".join(sentence.words) for part in parts for sentence in read_sentences(part, reading, tagging)])
 
 
 def _used_ids(stores: list[TokenStore], vocab: Vocab) -> set[int]:
@@ -118,7 +98,11 @@ def _check_places(model: PathLike, sources: list[Source], out: PathLike) -> None
         raise FasthugsError(f"{model} is an ensemble; shrink its members' folders one by one.")
 
 # %% ../../nbs/surgery/shrink.ipynb #28a0a582
-@takes(ReadOptions, TagOptions, Hub)
+_TAGGING = JOBS["tag"]  # the job whose loaders read `tagged`
+_NOT_FOR_READING = {*names(ScoredOptions)} - {*names(ReadOptions)}
+
+
+@takes(ReadOptions, type(_TAGGING.loaders.options), Hub, but=_NOT_FOR_READING)
 def shrink(
     model: PathLike,  # the name or folder of a masked language model, a classifier or a tagger
     source: Source | None,  # anything that `read_documents` takes, or prepared token stores
@@ -135,9 +119,10 @@ def shrink(
     hub = pop_hub(options)
     check_counts(layers=layers)
     _check_places(model, [given for given in (source, tagged) if given is not None], out)
-    tagging = TagOptions(**{name: options.pop(name) for name in names(TagOptions) if name in options})
-    config = hub.config(model)
-    reading = from_keywords(ReadOptions, options | _text_columns(config, options))
+    of_tags = popped(options, {*names(_TAGGING.loaders.options)} - {*names(ScoredOptions)})
+    given = {name: value for name, value in options.items() if value is not None}
+    has_words = job_of(config := hub.config(model)) is _TAGGING  # in its text column, and not running text
+    reading = from_keywords(ReadOptions, ({} if has_words else JobLoaders.remembered(config, given)) | given)
     kept_layers = layers_to_keep(config, layers) if layers else None
     check_trimmable(vocab := Vocab(model, hub))
     learn = load_pretrained(model, "cpu", **vars(hub))
@@ -147,7 +132,8 @@ def shrink(
         stores += stores_of(source, tokenizer, DataOptions(**vars(reading), cache_dir=cache_dir))
         reading = replace(reading, text_col=None)  # which named a column of the corpus
     if tagged is not None:
-        stores += stores_of(_running_text(tagged, reading, tagging), tokenizer, DataOptions(cache_dir=cache_dir))
+        sentences = _TAGGING.loaders.running_text(tagged, reading, of_tags)
+        stores += stores_of(sentences, tokenizer, DataOptions(cache_dir=cache_dir))
     kept = torch.tensor(needed_ids(vocab, _used_ids(stores, vocab)))
     new_vocab, large = Vocab(trimmed(vocab, kept.tolist()), hub), learn.hf_model.eval()
     small = with_rows(large, new_vocab, lambda rows: rows[kept])

@@ -17,13 +17,11 @@ import torch.nn.functional as F
 
 from ..data.dataloaders import pop_hub
 from ..data.loader import ShuffledSortedDL, check_length
+from ..data.options import Keywords
 from ..errors import FasthugsError, warn
 from ..folders import PathLike, check_not_input, check_ours
 from ..hub import Hub, StockModel, checkpoint_at, members_of
-from ..jobs.classify.labels import Labels
-from ..jobs.mlm.data import MLMDataLoaders
-from ..jobs.mlm.objective import MaskedModelling
-from ..jobs.tag.tags import Tags
+from ..jobs.saved import JOBS, PRETRAINING, job_of
 from ..model.export import check_replaceable, save_pretrained
 from ..model.heads import MaskedHead, MLMModel
 from ..model.loading import load_with_head
@@ -53,19 +51,14 @@ class TransplantReport:
     frequency_loss: float | None
 
     def __str__(self) -> str:
-        pairs = {
-            "entries": (self.entries, ","),
-            "tokens a word": (self.tokens_per_word, ".2f"),
-            "parameters": (self.parameters, ","),
-        }
         lines = [f"{'before':>29}{'after':>15}"]
-        lines += [f"{name:<14}{old:>15{form}}{new:>15{form}}" for name, ((old, new), form) in pairs.items()]
+        lines += ["entries       {:>15,}{:>15,}".format(*self.entries)]
+        lines += ["tokens a word {:>15.2f}{:>15.2f}".format(*self.tokens_per_word)]
+        lines += ["parameters    {:>15,}{:>15,}".format(*self.parameters)]
         lines += ["", f"Copied {self.copied:.1%} of the entries, which make {self.copied_in_text:.1%} of the text."]
         if self.loss is not None:
-            lines += [
-                f"The held-out loss before training is {self.loss:.3f}, "
-                f"where token frequencies alone give {self.frequency_loss:.3f}."
-            ]
+            baseline = f"token frequencies alone give {self.frequency_loss:.3f}"
+            lines += [f"The held-out loss before training is {self.loss:.3f}, where {baseline}."]
         return "\n".join(lines)
 
 # %% ../../nbs/surgery/transplant.ipynb #1217fc7e
@@ -95,9 +88,7 @@ def _losses(model: MLMModel, dl: ShuffledSortedDL, tokens: float, counts: np.nda
 # %% ../../nbs/surgery/transplant.ipynb #add5c816
 def _check_choice_of_tokenizer(tokenizer: TokenizerSource | None, vocab_size: int | None, kind: str | None) -> None:
     if (tokenizer is None) == (vocab_size is None):
-        raise FasthugsError(
-            "The new vocabulary comes from one place; give a tokenizer, or else a vocab_size to train one."
-        )
+        raise FasthugsError("The new vocabulary comes from one place; give a tokenizer, or a vocab_size to train one.")
     if kind and tokenizer is not None:
         raise FasthugsError("kind is for a tokenizer that is trained here; leave it out, or give a vocab_size.")
     check_choice("kind", kind or "bpe", ("bpe", "wordpiece", "unigram"))
@@ -107,9 +98,7 @@ def _check_choice_of_tokenizer(tokenizer: TokenizerSource | None, vocab_size: in
 def _check_places(model: PathLike, tokenizer: object, source: object, valid: object, out: PathLike) -> None:
     texts, held_out = matches_in(source), matches_in(valid)
     if stores := list(filter(is_store, texts)):
-        raise FasthugsError(
-            f"{stores[0]} is a prepared store, and both tokenizers have to cut the text; give its files."
-        )
+        raise FasthugsError(f"{stores[0]} is a prepared store, and both tokenizers need the text; give its files.")
     name = getattr(tokenizer.tok if isinstance(tokenizer, Vocab) else tokenizer, "name_or_path", tokenizer)
     check_not_input(out, [*(checkpoint_at(str(each)) for each in (model, name) if each), *texts, *held_out])
     check_ours(out, "model")
@@ -121,8 +110,9 @@ def _check_model(model: PathLike, hub: Hub) -> None:
         raise FasthugsError(f"The preset {model} has no weights to keep; train it with --scratch and your tokenizer.")
     if members_of(model):
         raise FasthugsError(f"{model} is an ensemble; give the folder of one of its members.")
-    if Labels.in_config(config := hub.config(model)) or Tags.in_config(config):
-        raise FasthugsError(f"{model} is a classifier or a tagger; give the masked language model that it came from.")
+    if job_of(hub.config(model)) is not PRETRAINING:
+        others = " or ".join(job.noun for job in JOBS.values() if job is not PRETRAINING)
+        raise FasthugsError(f"{model} is {others}; give the masked language model that it came from.")
 
 
 def _checked_tokenizer(tokenizer: TokenizerSource, model: PathLike, hub: Hub) -> Vocab:
@@ -139,9 +129,7 @@ def _ignores_case(vocab: Vocab) -> bool:
 
 def _for_model(given: Vocab, hf_model: StockModel, old: Vocab) -> Vocab:
     if old.frame.size() and not given.frame.size():
-        warn(
-            "The new tokenizer puts no special tokens around a text, and the model is used to them; expect a high loss."
-        )
+        warn("The new tokenizer puts no special tokens around a text, unlike the model's own; expect a high loss.")
     tok = copy.copy(given.tok)
     tok.name_or_path, tok.model_max_length = "", old.max_length or old.tok.model_max_length
     if getattr(hf_model.config, "type_vocab_size", 0) < 2:
@@ -180,24 +168,16 @@ def transplant(
     texts = _opening(read_texts(source, **reading))
 
     hf_model, origin = load_with_head(MaskedHead(), model, old, seed=seed)
-    given = given or Vocab(
-        train_tokenizer(
-            source, cast(int, vocab_size), kind or old_kind, _ignores_case(old), valid=valid, seed=seed, **reading
-        )
-    )
+    data: Keywords = reading | {"valid": valid, "seed": seed}
+    given = given or Vocab(train_tokenizer(source, cast(int, vocab_size), kind or old_kind, _ignores_case(old), **data))
     new, origin.spare_files = _for_model(given, hf_model, old), None  # an embedder's pooling fits no more
-    dls = MLMDataLoaders.from_source(
-        source, new, device="cpu", valid=valid, max_seq_len=length, seed=seed, cache_dir=cache_dir, **reading
-    )
-    MaskedModelling().check(dls)
+    dls = PRETRAINING.loaders.from_source(source, new, device="cpu", max_seq_len=length, cache_dir=cache_dir, **data)
+    PRETRAINING.objective().check(dls)
     moved, match = grafted(hf_model, old, dls.train)
 
     result, counts = MLMModel(moved, new, origin, dls.valid.has_pairs).eval(), dls.train.token_counts()
-    loss, frequency_loss = (
-        (None, None)
-        if origin.new_weights
-        else _losses(result, dls.valid, _MEASURED_TOKENS if valid is None else math.inf, counts)
-    )
+    tokens = _MEASURED_TOKENS if valid is None else math.inf
+    loss, frequency_loss = (None, None) if origin.new_weights else _losses(result, dls.valid, tokens, counts)
     report = TransplantReport(
         entries=(len(old.pieces), len(new.pieces)),
         tokens_per_word=(_tokens_per_word(texts, old), _tokens_per_word(texts, new)),

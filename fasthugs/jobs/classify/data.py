@@ -8,36 +8,31 @@ __all__ = ['LabelledStore', 'LabelledDL', 'ClassifierDataLoaders']
 # %% ../../../nbs/jobs/classify/data.ipynb #2cb202be
 import hashlib
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from fastai.imports import dispatch
-from fastai.torch_core import default_device
 from fastcore.foundation import L
 from scipy import sparse
 from torch import Tensor
+from transformers import PretrainedConfig
 
-from ...data.corpus import Corpus
-from ...data.dataloaders import NO_SOURCE, options_with, vocab_and_options
 from ...data.display import display_table
-from ...data.loader import ShuffledSortedDL, Tensors
-from ...data.options import BatchOptions
+from ...data.loader import Tensors
+from ...data.options import BatchOptions, Keywords
 from ...errors import FasthugsError, warn
-from ...folders import PathLike
-from ...hub import Hub
+from ...hub import notes_in
 from .labels import Example, Labels, read_examples
-from .options import ClassifierOptions, LabelOptions
-from ..fine_tuning import LabelledLoaders, VocabAndNames
-from ...options import takes
-from ...text.options import ReadOptions
+from .options import ClassifierOptions
+from ..fine_tuning import LabelledLoaders, SupervisedDL
+from ...text.reading.columns import OneOf
 from ...text.reading.documents import Document
-from ...text.split import Sources, held_out_part
 from ...text.storage.store import MemoryStore, encoded_batches
 from ...text.vocabulary.ragged import Ragged
-from ...text.vocabulary.vocab import TokenizerSource, Vocab, digest
+from ...text.vocabulary.vocab import Vocab, digest
 
 # %% ../../../nbs/jobs/classify/data.ipynb #4c2d5396
 class LabelledStore(MemoryStore):
@@ -81,29 +76,17 @@ def plot_top_losses(x: ShownTexts, y: list, samples: L, outs: L, raws: Tensor, l
     display_table(table.assign(loss=losses.numpy()))
 
 # %% ../../../nbs/jobs/classify/data.ipynb #b7b5ade3
-class LabelledDL(ShuffledSortedDL):
+class LabelledDL(SupervisedDL):
     "Batches `(x, y)`: padded ids, and class numbers `[rows]` or floats `[rows, outputs]`."
 
-    is_labelled = cuts_short = True
-
-    def __init__(self, dataset: Corpus, labels: Labels, **kwargs: Any) -> None:
-        self.labels = labels
-        super().__init__(dataset, **kwargs)
-
-    @property
-    def vocab(self) -> VocabAndNames:
-        "The tokenizer's vocabulary; `vocab[1]` has the labels, as in fastai."
-        return VocabAndNames(super().vocab, self.labels.names)
+    cuts_short, kept_as = True, "labels"
+    labels: Labels
 
     @property
     def items(self) -> list[Example]:
         "Each row's document and label, in a form that `test_dl` accepts."
         labels = (label if isinstance(label, list) else str(label) for label in self.labels.decode(self.answers()))
         return [Example(*pair, f"row {row}") for row, pair in enumerate(zip(self.documents(), labels))]
-
-    def new(self, dataset: Corpus | None = None, **kwargs: Any) -> "LabelledDL":
-        "A loader like this one."
-        return super().new(dataset, labels=self.labels, **kwargs)
 
     def answers(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         "The answers of `rows`, by default all."
@@ -115,11 +98,6 @@ class LabelledDL(ShuffledSortedDL):
         "Whether each document is too long for its row."
         return self.plan.rows.parts[0].is_cut if self.n else np.zeros(0, bool)
 
-    @property
-    def cut_share(self) -> float:
-        "The share of the documents that are too long for a row."
-        return float(self.is_cut.mean())
-
     def most_targets(self, length: int) -> int:
         return 1
 
@@ -127,8 +105,12 @@ class LabelledDL(ShuffledSortedDL):
         return {"label_col": list(map(str, getattr(options, "label_cols", ["label"]))), "label_kind": self.labels.kind}
 
     def remarks(self) -> list[str]:
-        remark = f"{self.cut_share:.1%} of the texts have more than {self.max_seq_len} tokens, and lose their ends."
-        return [remark] if self.cut_share else []
+        share = self.is_cut.mean()
+        return (
+            [f"{share:.1%} of the texts have more than {self.max_seq_len} tokens, and lose their ends."]
+            if share
+            else []
+        )
 
     def documents(self) -> list[Document]:
         "The text of each row."
@@ -151,63 +133,34 @@ class LabelledDL(ShuffledSortedDL):
     def show_results(self, b: Tensors, out: Tensors, max_n: int = 9) -> None:
         "Show the rows of `b` with their answers, and the decoded predictions `out`."
         texts, answers, _ = self._pre_show_batch(b, max_n)
-        display_table(
-            pd.DataFrame({"text": texts, "answer": answers, "label": self.labels.decode(out[0][:max_n].numpy())})
-        )
+        guesses = self.labels.decode(out[0][:max_n].numpy())
+        display_table(pd.DataFrame({"text": texts, "answer": answers, "label": guesses}))
 
-    def show_batch(  # type: ignore[override]
-        self, b: Tensors | None = None, max_n: int = 6, show: bool = True, **kwargs: object
-    ) -> pd.DataFrame | None:
+    def show_batch(self, b: Tensors | None = None, max_n: int = 6, show: bool = True, **kwargs: object) -> Any:  # type: ignore[override]
         "Show rows as the model gets them, with their labels."
         texts, labels, _ = self._pre_show_batch(b or self.one_batch(), max_n)
         frame = pd.DataFrame({"text": texts, "label": labels})
-        return display_table(frame) if show else frame  # type: ignore[func-returns-value]
+        return display_table(frame) if show else frame
 
 # %% ../../../nbs/jobs/classify/data.ipynb #50aff8aa
 class ClassifierDataLoaders(LabelledLoaders):
     "Loaders of labelled texts or pairs."
 
-    options = ClassifierOptions()
+    options, dl_class = ClassifierOptions(), LabelledDL
+    outputs_in, _outputs_of, _store = Labels.in_config, Labels.of, LabelledStore.of
+
+    @staticmethod
+    def _read(source: Any, options: ClassifierOptions) -> list[Example]:
+        are_read = isinstance(source, list | L) and len(source) and isinstance(source[0], Example)
+        return list(source) if are_read else read_examples(source, options)
 
     @classmethod
-    @takes(ClassifierOptions, Hub)
-    def from_source(
-        cls,
-        source: object,  # a `Source`, or `NO_SOURCE`
-        tok: TokenizerSource,
-        path: PathLike = ".",
-        device: str | torch.device | None = None,
-        labels: Labels | None = None,  # by default those that `source` has
-        **kwargs: Any,
-    ) -> "ClassifierDataLoaders":
-        """From files, a DataFrame, a Hugging Face dataset, or any iterable of mappings.
-
-        >>> dls = ClassifierDataLoaders.from_source(dataset["train"], "runs/med/model", valid=dataset["test"])
-        """
-        vocab, options = vocab_and_options(ClassifierOptions, source, tok, kwargs)
-        sides = Sources.of(source, options)
-        examples = [None if one is None or one is NO_SOURCE else read_examples(one, options) for one in sides[:3]]
-        labels = labels or Labels.of(examples[0] or [], options)
-        stores = [own and LabelledStore.of(own, labels, vocab) for own in examples]
-        loader, device = partial(LabelledDL, labels=labels), device or default_device()
-        return cls._over(stores, options, vocab, loader, path=path, device=device).remember(source, options, sides)
-
-    def loader_for(self, store: LabelledStore) -> LabelledDL:
-        "A loader like `valid` over `store`."
-        if len(self.train_ds) and len(store) and self.train.has_pairs != (store.splits is not None):
-            given, trained = ("single texts", "pairs") if self.train.has_pairs else ("pairs", "single texts")
-            raise FasthugsError(f"These are {given}, and the classifier is trained on {trained}; give {trained}.")
-        return self.valid.new(Corpus([store], self.valid_ds.tfms, 1))
-
-    @takes(ReadOptions, LabelOptions)
-    def test_dl(self, test_items: object, with_labels: bool = True, process: bool = True, **kwargs: Any) -> LabelledDL:
-        """A loader over another labelled source; keywords such as `label_col` say how to read it.
-
-        `with_labels` and `process` have no effect; fastai passes them.
-
-        >>> learn.validate(dl=dls.test_dl("held-out.csv"))
-        """
-        are_read = isinstance(test_items, list | L) and len(test_items) and isinstance(test_items[0], Example)
-        options = options_with(self, kwargs)
-        examples = list(test_items) if are_read else read_examples(held_out_part(test_items, "test"), options)  # type: ignore[call-overload]
-        return self.loader_for(LabelledStore.of(examples, self.train.labels, self.train.vocab))
+    def remembered(cls, config: PretrainedConfig, given: Keywords) -> Keywords:
+        columns, noted = super().remembered(config, given), notes_in(config).get("columns", {})
+        if len(columns.get("text_col", ())) == 2:
+            columns["text_col"] = tuple(noted["text_col"])
+        if labels := noted.get("label_col"):
+            columns["label_col"] = OneOf(labels[0], "label") if len(labels) == 1 else labels
+        if not given.keys() & {"label_col", "label_kind"}:
+            columns["label_sep"] = noted.get("label_sep")
+        return columns | {"label_kind": "multi" if config.problem_type == "multi_label_classification" else None}

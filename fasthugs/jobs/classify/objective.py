@@ -37,8 +37,6 @@ from ...train.objective import Batch
 class ClassifierModel(WrappedModel):
     "A sequence classifier, whose logits are `[rows, outputs]`."
 
-    labels: Labels
-
     def __init__(self, hf_model: StockModel, vocab: Vocab, labels: Labels, **kwargs: Any) -> None:
         super().__init__(hf_model, vocab, **kwargs)
         self.labels = labels

@@ -19,12 +19,8 @@ from ...text.options import Column, check_columns
 class LabelOptions:
     "Where a labelled source has its labels, and what they are."
 
-    label_col: Column | Sequence[Column] = option(
-        "label", "the column with the label, or several columns of 0 and 1", list[str]
-    )
-    label_kind: str | None = option(
-        None, "'class', 'multi' (any number of labels) or 'number' (default: what the labels show)"
-    )
+    label_col: Column | Sequence[Column] = option("label", "the label's column, or several of 0 and 1", list[str])
+    label_kind: str | None = option(None, "'class', 'multi' (any number of labels) or 'number' (default: detected)")
     label_sep: str | None = option(None, "what stands between several labels in one cell")
 
     def __post_init__(self) -> None:

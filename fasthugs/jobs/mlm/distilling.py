@@ -10,52 +10,44 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 from fastai.data.core import DataLoaders
 from torch import Tensor, nn
 from transformers import AutoModel
 
-from fasthugs.data.loader import masker_of
-from fasthugs.data.masking import IGNORE
-from fasthugs.errors import FasthugsError
-from fasthugs.folders import PathLike
-from fasthugs.hub import Hub, StockModel, checkpoint_at, located, members_of, without_load_report
-from fasthugs.jobs.mlm.objective import MaskedModelling
-from fasthugs.model.attention import Targets
-from fasthugs.model.description import base_model
-from fasthugs.model.heads import MaskedHead, MLMModel, with_stored_head
-from fasthugs.model.loading import load_with_head
-from fasthugs.model.origin import LOADING, Origin, hash_of_weights
-from fasthugs.model.wrapper import Ensemble, WrappedModel
-from fasthugs.options import check_range
-from fasthugs.text.vocabulary.editing import ids_before_trimming
-from fasthugs.text.vocabulary.vocab import Vocab
-from fasthugs.train.objective import Batch, Output
+from ...data.loader import masker_of
+from ...data.masking import IGNORE
+from ...errors import FasthugsError
+from ...folders import PathLike
+from ...hub import Hub, StockModel, checkpoint_at, located, members_of, without_load_report
+from .objective import MaskedModelling
+from ...model.attention import Targets
+from ...model.description import base_model
+from ...model.heads import MaskedHead, MLMModel, with_stored_head
+from ...model.loading import load_with_head
+from ...model.origin import LOADING, Origin, hash_of_weights
+from ...model.wrapper import Ensemble, WrappedModel
+from ...options import check_range
+from ...text.vocabulary.editing import ids_before_trimming
+from ...text.vocabulary.vocab import Vocab
+from ...train.objective import Batch, Output
 
 # %% ../../../nbs/jobs/mlm/distilling.ipynb #bd802ec2
-def _detects_replacements(name: str, hub: Hub) -> bool:
-    "Whether a DeBERTa has the head of version 3. Only the bare encoder reports it as unused."
-    with without_load_report():
-        unused = hub.load(AutoModel, name, "model", **LOADING)[1]["unexpected_keys"]
-    return any(key.startswith("mask_predictions.") for key in unused)
-
-
 class _TrainedHead(MaskedHead):
     def from_checkpoint(self, name: str, hub: Hub) -> tuple[StockModel, Origin]:
         with without_load_report():
             hf_model, report = with_stored_head(name, hub)
+            is_deberta = hf_model.config.model_type == "deberta-v2"  # only its bare encoder reports version 3's head
+            unused = hub.load(AutoModel, name, "model", **LOADING)[1]["unexpected_keys"] if is_deberta else ()
         if missing := sorted(report["missing_keys"]):
             raise FasthugsError(
                 f"The teacher {name} lacks weights of a masked language model, such as {missing[0]}, so its guesses "
                 "would be random; give one that was saved with its head for masked tokens."
             )
-        if hf_model.config.model_type == "deberta-v2" and _detects_replacements(name, hub):
-            raise FasthugsError(
-                f"The teacher {name} was trained to detect replaced tokens, and its head for masked ones never was; "
-                "give a masked language model."
-            )
+        if any(key.startswith("mask_predictions.") for key in unused):
+            raise FasthugsError(f"The teacher {name} was trained to detect replaced tokens; give a masked model.")
         return hf_model, Origin(name, True, hub.revision, hash_of_weights(hf_model, set()))
 
 # %% ../../../nbs/jobs/mlm/distilling.ipynb #f25478b7
@@ -76,23 +68,17 @@ class _InStudentIds(MLMModel):
         return logits if self.is_narrow else logits.index_select(-1, self.kept)
 
 # %% ../../../nbs/jobs/mlm/distilling.ipynb #08994a3e
-def _mismatch(name: PathLike, student: Vocab, teacher: Vocab) -> FasthugsError:
-    if foreign := sorted(student.pieces.keys() - teacher.pieces.keys(), key=student.pieces.__getitem__):
-        cause = f"lacks {len(foreign):,} of the student's {len(student.pieces):,} tokens, such as {foreign[-1]!r}"
-    else:
-        cause = "numbers its tokens, or cuts and frames text, differently from the student"
-    return FasthugsError(
-        f"The teacher {name} {cause}; choose one with the student's tokenizer, or the model that it was shrunk from."
-    )
-
-
 def load_teacher(name: PathLike, student: Vocab, hub: Hub) -> WrappedModel:
     "The model or ensemble `name`, for the ids of `student`."
     if not isinstance(name, str | os.PathLike) or not str(name):
         raise FasthugsError(f"teacher is no name or folder but a {type(name).__name__}; save it, and give its folder.")
     own = Vocab(name, hub)
     if (kept := ids_before_trimming(student, own)) is None:
-        raise _mismatch(name, student, own)
+        cause = "numbers its tokens, or cuts and frames text, differently from the student"
+        if foreign := sorted(student.pieces.keys() - own.pieces.keys(), key=student.pieces.__getitem__):
+            cause = f"lacks {len(foreign):,} of the student's {len(student.pieces):,} tokens, such as {foreign[-1]!r}"
+        advice = "choose one with the student's tokenizer, or the model that it was shrunk from"
+        raise FasthugsError(f"The teacher {name} {cause}; {advice}.")
 
     def loaded(folder: str) -> WrappedModel:
         hf_model, origin = load_with_head(_TrainedHead(), folder, own, hub=hub)
@@ -125,7 +111,6 @@ class Distillation(MaskedModelling):
 
     @property
     def teacher(self) -> WrappedModel:
-        "The loaded teacher."
         return cast(WrappedModel, self.frozen["teacher"])
 
     def __getstate__(self) -> dict[str, object]:
@@ -139,10 +124,9 @@ class Distillation(MaskedModelling):
         super().check(dls)
         self._load_for(dls)
 
-    def load(self, student: Vocab) -> "LoadedTeacher":
+    def load(self, student: Vocab) -> None:
         "Load the teacher, or refuse it."
         self.frozen["teacher"] = load_teacher(self.source, student, self.hub)
-        return LoadedTeacher(self.source, self.teacher)
 
     def _load_for(self, dls: DataLoaders) -> None:
         if not self.frozen and (masker := masker_of(dls.train)):
@@ -157,10 +141,9 @@ class Distillation(MaskedModelling):
     def forward(self, model: WrappedModel, batch: Batch) -> Output:
         if not self.training:
             return super().forward(model, batch)
-        teacher = self.teacher
-        teacher.fast = model.fast
+        self.teacher.fast = model.fast
         with torch.no_grad():  # first, so that its activations are gone before the student's are kept
-            taught = teacher(batch.ids, batch.targets)[:, : model.vocab.size]
+            taught = self.teacher(batch.ids, batch.targets)[:, : model.vocab.size]
         pred = model(batch.ids, batch.targets)
         loss = self.weight * soft_cross_entropy(pred, taught, batch.answers != IGNORE, self.temperature)
         return Output(pred, extra_loss=loss - loss.detach())
@@ -181,21 +164,12 @@ class Distillation(MaskedModelling):
         return super().export(model, dls, path, {**facts, **entries})
 
 # %% ../../../nbs/jobs/mlm/distilling.ipynb #9a177fc2
-class LoadedTeacher(NamedTuple):
-    "The teacher of one `Distillation`, for others whose students have the same vocabulary."
-
-    source: PathLike
-    model: WrappedModel
-
-
 def masked_objective(
-    teacher: PathLike | LoadedTeacher | None, teacher_weight: float, teacher_temperature: float, hub: Hub
+    teacher: PathLike | Distillation | None, teacher_weight: float, teacher_temperature: float, hub: Hub
 ) -> MaskedModelling:
     "Distillation if there is a `teacher`. `hub` is the student's, so its revision is not used for the teacher."
-    if isinstance(teacher, LoadedTeacher):
-        objective = masked_objective(teacher.source, teacher_weight, teacher_temperature, hub)
-        objective.frozen["teacher"] = teacher.model
-        return objective
+    if isinstance(teacher, Distillation):
+        return teacher
     if teacher is not None:
         return Distillation(teacher, teacher_weight, teacher_temperature, replace(hub, revision=None))
     if (teacher_weight, teacher_temperature) != (1, 1):

@@ -76,12 +76,6 @@ def start_from_neighbours(hf_model: StockModel, ids: np.ndarray) -> None:
     for weight in hf_model.base_model.layers.parameters():
         weight *= _LAYER_SCALE if weight.ndim == 2 else 1
 
-# %% ../../../nbs/jobs/mlm/objective.ipynb #f58036ff
-def _preset_stepping(name: str, max_tokens: int | None) -> dict[str, object]:
-    is_usual_batch = max_tokens == CPU_BATCH  # any other size was chosen, and is left to be the step
-    step_tokens = PRESETS[name].step_tokens if is_usual_batch else None
-    return {"schedule": "linear", "warmup": 0.03, "accumulate_tokens": step_tokens}
-
 # %% ../../../nbs/jobs/mlm/objective.ipynb #93e087d6
 _MOST_COUNTED = 16_000_000
 
@@ -112,5 +106,9 @@ class MaskedModelling(Objective):
     def defaults(self, model: WrappedModel, dls: DataLoaders) -> dict[str, object]:
         is_open = dls.train.masker and isinstance(dls.train.masker.options.mlm_probability, DefaultRate)
         rate = inherited_recipe(model, self.command).get("train_mlm_probability") if model.origin.pretrained else 0.3
-        stepping = _preset_stepping(str(model.origin.name), dls.train.max_tokens) if model.origin.recipe == 2 else {}
-        return stepping | ({"train_mlm_probability": rate} if is_open and rate else {})
+        defaults: dict[str, object] = {"train_mlm_probability": rate} if is_open and rate else {}
+        if model.origin.recipe != 2:
+            return defaults
+        is_usual_batch = dls.train.max_tokens == CPU_BATCH  # any other size was chosen, and is left to be the step
+        step_tokens = PRESETS[str(model.origin.name)].step_tokens if is_usual_batch else None
+        return {"schedule": "linear", "warmup": 0.03, "accumulate_tokens": step_tokens} | defaults

@@ -20,7 +20,7 @@ from ...data.masking import IGNORE
 from ...hub import StockModel
 from ..fine_tuning import FineTuning
 from .data import TaggedDL
-from .tags import ALL_TYPES, Tags, entities, entity_scores
+from .tags import ALL_TYPES, Tags, entity_scores
 from ...model.encoders import Inputs
 from ...model.families import Family, FastPath
 from ...model.heads import Head
@@ -61,12 +61,6 @@ class TagHead(Head):
     def wrap(self, hf_model: StockModel, vocab: Vocab, origin: Origin, fast: bool) -> WrappedModel:
         return TaggerModel(hf_model, vocab, origin, fast=fast)
 
-# %% ../../../nbs/jobs/tag/objective.ipynb #51d7eee9
-def word_logits(learn: ObjectiveLearner) -> tuple[np.ndarray, Tensor]:
-    "The store's numbers of the current batch's words, and their logits on the CPU."
-    is_word = learn.yb[0].cpu() != IGNORE  # XLA has empty slots
-    return learn.dl.words_in(learn.live.batch.rows), learn.pred.detach().float().cpu()[is_word]
-
 # %% ../../../nbs/jobs/tag/objective.ipynb #796abbc8
 class EntityScore(Metric):
     "The 'precision', 'recall' or 'f1' of whole entities."
@@ -93,17 +87,17 @@ class EntityScore(Metric):
 
     def accumulate(self, learn: ObjectiveLearner) -> None:
         self.size_for(learn.dl)
-        words, logits = word_logits(learn)
-        self.total[words] = logits.argmax(1).double() + 1
+        words, is_word = learn.dl.words_in(learn.live.batch.rows), learn.yb[0].cpu() != IGNORE  # XLA has empty slots
+        self.total[words] = learn.pred.detach().cpu()[is_word].argmax(1).double() + 1
         self.count += len(words)
 
     @property
     def value(self) -> float:
         if self.dl is None or not self.count:
             return math.nan
-        guesses, dl = self.total.long().numpy() - 1, self.dl
-        are_whole = [guesses[dl.store.words_of(number)].min() >= 0 for number in dl.sentence_numbers]
-        sides = dl.answers(), map(entities, dl.tags_from(guesses))
+        guesses = self.total.long().numpy()[self.dl.words_in(np.arange(self.dl.n))] - 1
+        are_whole = [own.min() >= 0 for own in self.dl.by_sentence(guesses)]
+        sides = self.dl.answers(), self.dl.entities(guesses)
         return float(entity_scores(*(compress(side, are_whole) for side in sides)).loc[ALL_TYPES, self.score])
 
 # %% ../../../nbs/jobs/tag/objective.ipynb #7043bea2
