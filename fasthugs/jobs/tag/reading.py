@@ -8,62 +8,54 @@ __all__ = []
 # %% ../../../nbs/jobs/tag/reading.ipynb #ff25f373
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from operator import itemgetter, ne
+from operator import ne
 from pathlib import Path
 from typing import NamedTuple
 
-from ...errors import FasthugsError, listed, suggestion
+from ...errors import FasthugsError, listed
 from .options import TagOptions
 from .tags import OUTSIDE, Sentence, parsed
 from ...text.options import Column, ReadOptions
-from ...text.reading.columns import LISTS, OneOf, as_position, keyword_of, matches, printed_list
-from fasthugs.text.reading.documents import (
-    UNDECODED,
-    Broken,
-    Labelled,
-    Numbered,
-    ReadingLog,
-    Records,
-    as_text,
-    is_unicode,
+from fasthugs.text.reading.columns import (
+    LISTS,
+    OneOf,
+    Remembered,
+    Table,
+    as_position,
+    cells_in,
+    matches,
+    named_field,
+    printed_list,
 )
-from ...text.reading.files import file_format, find_files, read_lines, reading_from
-from ...text.reading.formats import format_of, is_json, read_file, start_of
-from ...text.reading.sources import object_records, paths_in
-from ...text.reading.tables import Table, chosen_cells, filled
+from ...text.reading.documents import UNDECODED, Broken, ReadingLog, as_text, is_unicode
+from ...text.reading.files import file_format, read_lines
+from ...text.reading.formats import format_of, read_file, start_of
+from ...text.reading.sources import tables_in
+from ...text.reading.tables import grid_table
 
 # %% ../../../nbs/jobs/tag/reading.ipynb #b859666f
 _SPLITTERS: list[Callable[[str], list[str]]] = [
-    lambda line: [cell.strip() for cell in line.rstrip(" \t").split("\t")],  # a word may have a space, or be one
-    lambda line: [cell.strip() for cell in line.split("\t") if cell.strip()],  # tabs that line the columns up
+    lambda line: line.rstrip(" \t").split("\t"),  # a word may have a space, or be one
     re.compile(r"[^ \t]+").findall,
     re.compile(r"^ (?= \S)|[^ \t]+").findall,  # a space as the word, where each character has a line
+    re.compile(r"[^\t]+").findall,  # tabs that line up words with spaces
 ]
+_QUOTED = re.compile(r'"([^"]|"")+"')
 
 
-def _unquoted(cells: list[str]) -> list[str]:
-    "`cells` without the quotes that a spreadsheet puts around all of them, or around one that holds a quote."
-    quoted = [bool(re.fullmatch(r'"([^"]|"")+"', cell)) for cell in cells]
-    return [
-        cell[1:-1].replace('""', '"') if is_quoted and (quoted[-1] or '""' in cell) else cell
-        for cell, is_quoted in zip(cells, quoted)
-    ]
-
-
-def _cutter(sample: Sequence[str]) -> tuple[Callable[[str], list[str]], int]:
-    "A function that cuts a line into cells in the way that suits `sample` best, and the usual number of cells."
-    usual = [Counter(len(split(line)) for line in sample).most_common(1)[0] for split in _SPLITTERS[:3]]
-    best = max(range(len(usual)), key=lambda i: (usual[i][0] > 1) * usual[i][1])
-    width, splitters = usual[best][0], [_SPLITTERS[best], *_SPLITTERS]
-
-    def cut(line: str) -> list[str]:
-        if len(cells := splitters[0](line)) != width:
-            cells = next((other for split in splitters if len(other := split(line)) == width), cells)
-        return _unquoted(cells) if '"' in line else cells
-
-    return cut, width
+def _cut(line: str, width: int) -> list[str]:
+    "A line's cells, without the quotes that a spreadsheet puts around all of them, or around one that holds a quote."
+    for split in _SPLITTERS:
+        if len(cells := split(line)) == width:
+            break
+    else:
+        return _SPLITTERS[0 if "\t" in line else 1](line)
+    if '"' not in line:
+        return cells
+    quoted = [_QUOTED.fullmatch(cell) and (_QUOTED.fullmatch(cells[-1]) or '""' in cell) for cell in cells]
+    return [cell[1:-1].replace('""', '"') if is_quoted else cell for cell, is_quoted in zip(cells, quoted)]
 
 # %% ../../../nbs/jobs/tag/reading.ipynb #e61e1f20
 WORDS = OneOf("tokens", "words", "token", "word", "form", "sentence", "text")
@@ -80,26 +72,24 @@ def _is_header(cells: Sequence[str], reading: ReadingLog) -> bool:
     return bool((matches(cells, WORDS) and matches(cells, TAGS)) or (is_named and matches(cells, tags)))
 
 
-def conll_table(path: Path, reading: ReadingLog) -> Table:
-    "The lines of a file as rows of cells, with an empty row after each sentence."
+def _conll_table(path: Path, reading: ReadingLog) -> Table:
     numbered = read_lines(path, reading.options.encoding)
     lines = [(number, "" if _NO_WORD.match(line) else line.rstrip("\n")) for number, line in numbered]
     texts = [line for _, line in lines if line]
-    if not (sample := [line for line in texts if line[0] != "#"][:5000] or texts):
-        return Table([], [], str(path), "line")
-    cut, width = _cutter(sample)
-    table = [cells for cells in map(cut, sample) if len(cells) == width]
-    if width < 2 or 2 * len(table) < len(sample):
+    sample = [line for line in texts if line[0] != "#"][:5000] or texts
+    widths = Counter((split, len(split(line))) for split in _SPLITTERS for line in sample)
+    width = next((width for (_, width), _ in widths.most_common() if width > 1), 0)
+    table = [cells for line in sample if len(cells := _cut(line, width)) == width]
+    if 2 * len(table) < len(sample):
         raise FasthugsError(
             f"{path} does not have a word and its tag on each line; give columns with tabs or spaces between "
             "them, or records with a list of words and a list of tags."
         )
-    header = table.pop(0) if _is_header(table[0], reading) else None
-    ids = {cells[0] for cells in table}
+    header = table.pop(0) if table and _is_header(table[0], reading) else None
+    ids, endings = {cells[0] for cells in table}, {cells[-1] for cells in table}
     is_counted = width > 2 and "1" in ids and all(re.fullmatch(r"\d+([-.]\d+)?", one) for one in ids)
     declared = [line.partition("=")[2].split() for line in texts[:5] if line.startswith("# global.columns")]
-    choices = [*declared, header or (), _CONLL_U * is_counted, range(width)]
-    endings = {cells[-1] for cells in table}
+    names = next(one for one in [*declared, header or (), _CONLL_U * is_counted, range(width)] if len(one) == width)
 
     def is_comment(line: str, cells: list[str], is_in_sentence: bool) -> bool:
         if re.match("#+ ", cells[0]) or len(cells) != width:
@@ -107,40 +97,21 @@ def conll_table(path: Path, reading: ReadingLog) -> Table:
         has_columns = line.count("\t") >= width - 1 and "=" not in cells[-1]
         return not (is_in_sentence or has_columns or cells[-1] in endings or parsed(cells[-1]))
 
-    def rows() -> Numbered:
-        is_in_sentence = False
-        for number, line in lines:
-            if not line or (cells := cut(line)) == header:  # joined files repeat their header
-                is_in_sentence = False
-                yield number, []
-            elif line[0] == "#" and is_comment(line, cells, is_in_sentence):
-                continue
-            elif len(cells) != width:
-                yield number, Broken(f"it has {len(cells)} column(s) where most lines have {width}")
-            elif not (is_counted and re.fullmatch(r"\d+[-.]\d+", cells[0])):
-                is_in_sentence = True
-                yield number, cells
-
-    return Table(next(names for names in choices if len(names) == width), list(rows()), str(path), "line")
+    rows: list[tuple[int, list[str] | Broken]] = []
+    for number, line in lines:
+        if not line or (cells := _cut(line, width)) == header:  # joined files repeat their header
+            rows.append((number, []))
+        elif line[0] == "#" and is_comment(line, cells, is_in_sentence=bool(rows and rows[-1][1])):
+            continue
+        elif len(cells) != width:
+            rows.append((number, Broken(f"it has {len(cells)} column(s) where most lines have {width}")))
+        elif not (is_counted and re.fullmatch(r"\d+[-.]\d+", cells[0])):
+            rows.append((number, cells))
+    return grid_table(names or range(1), rows, str(path), "line", reading)
 
 # %% ../../../nbs/jobs/tag/reading.ipynb #03589e15
 def _share(cells: Sequence[str], test: Callable[[str], object]) -> float:
     return sum(count for cell, count in Counter(cells).items() if test(cell)) / (len(cells) or 1)
-
-
-def _position(table: Table, column: Column, keyword: str) -> int | None:
-    "The position of a column that is given or has a usual name. A negative one counts from the end."
-    width = len(table.names)
-    if re.fullmatch(r"-[0-9]{1,9}", str(column)) and -width <= int(column) < 0:
-        return width + int(column)
-    found = next(iter(matches(table.names, column)), as_position(column, width))
-    if found is None and column is not WORDS and column is not TAGS:
-        names = [name for name in table.names if isinstance(name, str)]
-        raise FasthugsError(
-            f"{table.source} has no column {str(column)[:80]!r}{suggestion(str(column)[:80], names)}; set {keyword} to "
-            f"{f'one of {listed(names)}, or ' if names else ''}a position from 0 to {width - 1}."
-        )
-    return found
 
 
 def _only(found: Sequence[int], table: Table, what: str, keyword: str) -> int:
@@ -152,69 +123,39 @@ def _only(found: Sequence[int], table: Table, what: str, keyword: str) -> int:
     return found[0]
 
 
-def word_columns(table: Table, reading: ReadingLog) -> list[int]:
-    "The positions of the words, the tags and, if a column was given for them, the sentence ids."
-    asked = [*reading.options.columns, *reading.label_cols]
-    keywords = "text_col", keyword_of(asked[1]), "sentence_col"
-    found = [_position(table, column, keyword) for column, keyword in zip(asked, keywords)]
-    rows = [row for _, row in table.rows if isinstance(row, list) and len(row) == len(table.names) and any(row)]
-    left = {i: [str(row[i]) for row in rows] for i in range(len(table.names)) if i not in found and None in found}
-    left = {i: cells for i, cells in left.items() if any(map(str.strip, cells))}
-    marking = [i for i, cells in left.items() if _share(cells, lambda tag: tag == OUTSIDE or parsed(tag)) > 0.8]
-    varied = [
-        i
-        for i, cells in left.items()
-        if _share(cells[:5000], re.compile(r"[\d.-]+").fullmatch) < 0.9 and len(set(cells)) > 1
-    ]
-    if found[1] is None:
+def _known(table: Table, column: Column | None, usual: OneOf) -> Column | None:
+    "The column that was given, or else the one with a `usual` name. A negative position counts from the end."
+    if column is None or column is usual or (isinstance(column, Remembered) and not matches(table.names, column)):
+        return next(iter(matches(table.names, usual)), None)
+    from_end = as_position(str(column)[1:], len(table.names) + 1) if str(column).startswith("-") else None
+    return len(table.names) - from_end if from_end else column
+
+
+def _word_columns(table: Table, reading: ReadingLog) -> tuple[Column, Column]:
+    "The columns of the words and of the tags."
+    words = _known(table, next(iter(reading.options.columns), None), WORDS)
+    tags = _known(table, reading.label_cols[0], TAGS)
+    if words is not None and tags is not None:
+        return words, tags
+    given = zip((words, tags, *reading.label_cols[1:]), ("text_col", "label_col", "sentence_col"))
+    taken = {named_field(table, column, keyword).position for column, keyword in given if column is not None}
+    left = {i: [cell for cell in table.column(i) if isinstance(cell, str)] for i in range(len(table.names))}
+    left = {i: cells for i, cells in left.items() if i not in taken and any(map(str.strip, cells))}
+    is_number = re.compile(r"[\d.-]+").fullmatch
+    varied = [i for i, cells in left.items() if _share(cells[:5000], is_number) < 0.9 and len(set(cells)) > 1]
+    if tags is None:
+        marking = [i for i, cells in left.items() if _share(cells, lambda tag: tag == OUTSIDE or parsed(tag)) > 0.8]
         used = [i for i in marking if set(left[i]) != {OUTSIDE}]
         of_entities = [i for i in used if not {"B-NP", "I-NP", "B-NC", "I-NC"} & set(left[i])]
-        others = varied[found[0] is None :] or list(left)[-1:]
-        found[1] = _only(of_entities or used or marking[-1:] or others, table, "tags", keywords[1])
-    if found[0] is None:
-        others = [i for i in varied if i != found[1] and 2 * sum(map(ne, left[i], left[i][1:])) >= len(rows) - 1]
+        others = varied[words is None :] or list(left)[-1:]
+        tags = _only(of_entities or used or marking[-1:] or others, table, "tags", "label_col")
+    if words is None:
+        others = [i for i in varied if i != tags and 2 * sum(map(ne, left[i], left[i][1:])) >= len(left[i]) - 1]
         is_an_id = others and _share(left[others[0]][:5000], re.compile(r"\d").search) > 0.9
-        others = others[: 2 if is_an_id else 1] or [i for i in left if i != found[1]]
-        found[0] = _only(others, table, "words", "text_col")
-    if len(chosen := [position for position in dict.fromkeys(found) if position is not None]) < len(found):
-        raise FasthugsError(
-            f"One column of {table.source} would serve twice; give text_col and label_col different ones."
-        )
-    return chosen
+        words = _only(others[: 2 if is_an_id else 1] or [i for i in left if i != tags], table, "words", "text_col")
+    return words, tags
 
-# %% ../../../nbs/jobs/tag/reading.ipynb #c791695f
-class _Row(NamedTuple):
-    number: int
-    words: object
-    tags: object  # `Broken` if the row is
-    sentence: object = ""
-
-
-def _record_rows(records: Records) -> Iterator[_Row]:
-    for number, value in records.values:
-        if isinstance(value, Labelled):
-            yield _Row(number, value.value, *value.cells)
-        elif isinstance(value, tuple) and len(value) == 2:
-            yield _Row(number, *value)
-        else:
-            fault = Broken("it is no record with a list of words and a list of tags")
-            yield _Row(number, "", value if isinstance(value, Broken) else fault)
-
-
-def _table_rows(table: Table, reading: ReadingLog) -> Iterator[_Row]:
-    rows = list(table.rows)
-    positions = word_columns(table._replace(rows=rows), reading) if any(filled(cells) for _, cells in rows) else [0, 0]
-    pick, width = itemgetter(*positions), len(table.names)
-    for number, cells in rows:
-        if isinstance(cells, list) and len(cells) == width:  # nearly every row
-            yield _Row(number, *pick(cells))
-        elif isinstance(cells, list) and not filled(cells):
-            yield _Row(number, "", "")
-        else:
-            chosen = chosen_cells(cells, positions, width)
-            yield _Row(number, "", chosen) if isinstance(chosen, Broken) else _Row(number, *chosen)
-
-# %% ../../../nbs/jobs/tag/reading.ipynb #6cfa992b
+# %% ../../../nbs/jobs/tag/reading.ipynb #923a1965
 def is_tagged_data(file: Path) -> bool:
     "Whether a file in a folder is named as tagged sentences are."
     suffixes = r"\.(\w*conll\w*|i?ob[12]?|iobes|bio|bioes|bilou|bmes|ner)(\.\w+)?$"
@@ -223,12 +164,11 @@ def is_tagged_data(file: Path) -> bool:
     return not is_listing and bool(file_format(file) or re.search(suffixes, file.name.lower()) or is_bare_part)
 
 
-def _tables(file: Path, reading: ReadingLog) -> Iterable[Records | Table]:
-    name, start = format_of(file, reading), start_of(file, is_plain_text=False)
-    first = [line for line in start.splitlines() if line.strip()][:10]
+def _tables(file: Path, reading: ReadingLog) -> Iterable[Table]:
+    name, first = format_of(file, reading), list(filter(str.strip, start_of(file).splitlines()))[:10]
     has_commas = 2 * sum(bool(re.search("[,;|]", line)) for line in first) > len(first)
-    is_conll = (name in ("text", "tsv") or (name == "csv" and not has_commas)) and not is_json(start)
-    return [conll_table(file, reading)] if is_conll else read_file(file, reading)
+    is_conll = name in ("text", "tsv") or (name == "csv" and not has_commas)
+    return [_conll_table(file, reading)] if is_conll else read_file(file, reading)
 
 
 def _as_records(source: object) -> object:
@@ -242,25 +182,23 @@ def _as_records(source: object) -> object:
         return [dict(zip(source, row)) for row in zip(*columns)]
     return [source] if columns and not isinstance(columns[0][0], Mapping) else source
 
-
-def _rows_in(source: object, reading: ReadingLog) -> Iterator[tuple[list[_Row], str, bool]]:
-    "For each file or sheet: its rows, its place, and whether it is a table rather than bare CoNLL columns."
-    if (paths := paths_in(source)) is None:
-        records = object_records(_as_records(source), reading)
-        yield list(_record_rows(records)), records.place, True
-    for file in find_files(paths or (), is_tagged_data):
-        with reading_from(file):
-            for part in _tables(file, reading):
-                if isinstance(part, Table):
-                    is_table = isinstance(part.names, list) or file_format(file) in (".csv", ".xlsx")
-                    yield list(_table_rows(part, reading)), f"{part.source}, {part.unit}", is_table
-                else:
-                    yield list(_record_rows(part)), part.place, True
+# %% ../../../nbs/jobs/tag/reading.ipynb #c791695f
+class _Row(NamedTuple):
+    number: int
+    words: object
+    tags: object  # `Broken` if the record is
+    sentence: object = ""
 
 
-def _log(options: ReadOptions, *label_cols: Column, keeps_numbers: bool = False) -> ReadingLog:
-    words = replace(options, text_col=options.columns[0] if options.columns else WORDS)
-    return ReadingLog(words, label_cols=label_cols, keeps_lists=True, keeps_numbers=keeps_numbers)
+def _rows(table: Table, reading: ReadingLog) -> list[_Row]:
+    if not table.names:
+        fault = Broken("it is no record with a list of words and a list of tags")
+        found = ((n, one if isinstance(one, tuple) and len(one) == 2 else [fault]) for n, one in table.select([]))
+    else:
+        words, tags = _word_columns(table, reading) if table.sample else (0, 0)
+        options = replace(reading.options, text_col=words)
+        found = cells_in(table, replace(reading, options=options, label_cols=[tags, *reading.label_cols[1:]]))
+    return [_Row(n, "", cells[0]) if isinstance(cells[0], Broken) else _Row(n, *cells) for n, cells in found]
 
 # %% ../../../nbs/jobs/tag/reading.ipynb #16e4447c
 def _items(cell: object) -> Sequence[object]:
@@ -306,7 +244,8 @@ def _runs(rows: Sequence[_Row]) -> list[list[_Row]]:
     return runs
 
 
-def _check_runs(runs: Sequence[Sequence[_Row]], place: str, is_table: bool) -> None:
+def _check_runs(runs: Sequence[Sequence[_Row]], table: Table) -> None:
+    place, is_table = table.place, isinstance(table.names, list) or file_format(table.source) == ".csv"
     rows = [row for run in runs[:100] for row in run if not isinstance(row.tags, Broken)]
     if rows and sum(len(as_text(row.words).split()) for row in rows) >= 2 * len(rows):
         raise FasthugsError(
@@ -373,15 +312,17 @@ def _check_sentences(sentences: Sequence[Sentence], has_tag_names: bool) -> None
 
 def read_sentences(source: object, options: ReadOptions, tagging: TagOptions) -> list[Sentence]:
     "The sentences of files, a DataFrame, a Hugging Face dataset, or an iterable of mappings or of (words, tags)."
-    ids, names = [] if tagging.sentence_col is None else [tagging.sentence_col], tagging.tag_names
-    reading = _log(options, TAGS if tagging.label_col is None else tagging.label_col, *ids, keeps_numbers=bool(names))
+    ids = [] if tagging.sentence_col is None else [OneOf(str(tagging.sentence_col), keyword="sentence_col")]
+    tags, names = TAGS if tagging.label_col is None else tagging.label_col, tagging.tag_names
+    reading = ReadingLog(options, label_cols=[tags, *ids], by_word=True, keeps_numbers=bool(names))
     sentences: list[Sentence] = []
-    for rows, place, is_table in _rows_in(source, reading):
+    for table in tables_in(_as_records(source), reading, _tables, is_tagged_data):
+        rows, place = _rows(table, reading), table.place
         if is_whole := _are_whole(rows):
             _refuse_offsets(rows, place)
             runs = [[row] for row in rows if not all(isinstance(cell, str) and not cell for cell in row[1:3])]
         else:
-            _check_runs(runs := _runs(rows), place, is_table)
+            _check_runs(runs := _runs(rows), table)
         sentences += filter(None, (_sentence(run, is_whole, place, names, reading) for run in runs))
     reading.finish()
     _check_sentences(sentences, bool(names))
@@ -390,5 +331,6 @@ def read_sentences(source: object, options: ReadOptions, tagging: TagOptions) ->
 # %% ../../../nbs/jobs/tag/reading.ipynb #8b90248a
 def cells_by_place(source: object, options: ReadOptions, column: Column) -> dict[str, object]:
     "The cell of another `column` in each line or record, under the name that `Sentence.place` gives it."
-    found = _rows_in(source, _log(options, column))
-    return {f"{place} {row.number}": row.tags for rows, place, _ in found for row in rows}
+    reading = ReadingLog(options, label_cols=[column], by_word=True)
+    tables = tables_in(_as_records(source), reading, _tables, is_tagged_data)
+    return {f"{table.place} {row.number}": row.tags for table in tables for row in _rows(table, reading)}

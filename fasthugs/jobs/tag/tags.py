@@ -11,14 +11,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
+from transformers import PretrainedConfig
 
-from fasthugs.errors import FasthugsError, listed, suggestion
-
-if TYPE_CHECKING:
-    from transformers import PretrainedConfig
+from ...errors import FasthugsError, listed, suggestion
 
 # %% ../../../nbs/jobs/tag/tags.ipynb #5cfebd44
 OUTSIDE = "O"
@@ -135,13 +133,13 @@ class Tags:
         return cls(tuple(names))
 
     @classmethod
-    def in_config(cls, config: "PretrainedConfig") -> "Tags | None":
+    def in_config(cls, config: PretrainedConfig) -> "Tags | None":
         "The tags in a Hugging Face checkpoint's `config`, or None if it is not a tagger."
         if not any(name.endswith("ForTokenClassification") for name in config.architectures or ()):
             return None
         return cls(tuple(str(name) for _, name in sorted((config.id2label or {}).items())))
 
-    def write_to(self, config: "PretrainedConfig") -> None:
+    def write_to(self, config: PretrainedConfig) -> None:
         "Make `config` that of a tagger for these tags."
         config.id2label, config.problem_type = dict(enumerate(self.names)), None
         config.label2id = {name: index for index, name in enumerate(self.names)}

@@ -38,20 +38,6 @@ def too_long(place: str) -> FasthugsError:
 Numbered = Iterable[tuple[int, Any]]
 
 
-class Records(NamedTuple):
-    "The values of a file, sheet or frame. Messages put a value's number after `place`: 'a.csv, line 7'."
-
-    values: Numbered
-    place: str
-
-
-class Labelled(NamedTuple):
-    "A record's text, with the cells of its label columns."
-
-    value: object
-    cells: Sequence[object]
-
-
 class Broken(TypeError):
     "Says why a record cannot be read. It is raised, or stands in the record's place."
 
@@ -126,7 +112,7 @@ class ReadingLog:
     label_cols: Sequence[Column] = ()
     label_cells: Sequence[object] = ()  # the label cells of the document that was yielded last
     place: str = ""  # where that document stands, as in 'a.csv, line 7'
-    keeps_lists: bool = False  # a list of texts at the end of a path is one value, such as a sentence's words
+    by_word: bool = False  # records are words or lists of words, so blank rows are kept, and lists stay whole
     keeps_numbers: bool = False  # a dataset's `ClassLabel` numbers do not get their names
 
     def note(self, message: str) -> None:
@@ -146,13 +132,6 @@ class ReadingLog:
         rules = self.options.cleaners
         nothing = Pair("", "") if len(self.options.columns) == 2 else ""
         for number, value in values:
-            if self.label_cols and not isinstance(value, Broken):
-                if not isinstance(value, Labelled):
-                    wanted = getattr(self.label_cols[0], "keyword", "") or "label"
-                    raise FasthugsError(
-                        f"{place} {number} has no columns, and so no {wanted}; give a table or records."
-                    )
-                (value, self.label_cells), self.place = value, f"{place} {number}"
             is_plain = type(value) is str and not rules and 0 < len(value) <= MAX_DOCUMENT_CHARS
             if is_plain and not value.isspace() and is_unicode(value):  # nearly every document
                 yield value

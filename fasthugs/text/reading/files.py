@@ -17,15 +17,14 @@ from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import IO
-from zipfile import BadZipFile
 
 import chardet
 import pyarrow as pa
 from xopen import xopen
 
-from fasthugs.errors import FasthugsError, MissingFileError, first_line, suggestion, warn
-from fasthugs.folders import PathLike, marker, recovered
-from fasthugs.text.reading.documents import MAX_DOCUMENT_CHARS, as_text, is_unicode, too_long
+from ...errors import FasthugsError, MissingFileError, first_line, suggestion, warn
+from ...folders import PathLike, marker, recovered
+from .documents import MAX_DOCUMENT_CHARS, as_text, is_unicode, too_long
 
 # %% ../../../nbs/text/reading/files.ipynb #7230e6c1
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
@@ -46,19 +45,16 @@ def _sample(path: Path) -> bytes:
 # The first two have Windows supersets, which can also read any curly quotes beyond the sample.
 # chardet would choose the third for any indented text.
 _NEVER_CHOSEN = ("iso-8859-1", "iso-8859-9", "cp437")
-_ARCHIVES = ("application/zip", "application/x-tar", "application/x-7z-compressed", "application/vnd.rar")
 
 
 def _encoding_of(sample: bytes, path: Path, given: str | None) -> str:
     found = chardet.detect(sample, exclude_encodings=_NEVER_CHOSEN)
     name, kind = found["encoding"], found["mime_type"]
-    if kind in _ARCHIVES:
-        raise FasthugsError(f"{path} is an archive ({kind}); unpack it and give the folder.")
     # chardet also calls text binary for its colour codes, but text has no NULs.
     if name is None and (kind != "application/octet-stream" or (b"\0" in sample and not given)):
         raise FasthugsError(
-            f"{path} is a binary file ({kind}); export its text as txt, CSV, JSON Lines or Parquet, "
-            "or give encoding if it is text."
+            f"{path} is an archive or a binary file ({kind}); unpack it, or export its text as txt, CSV, "
+            "JSON Lines or Parquet, or give encoding if it is text."
         )
     is_sound = is_unicode(as_text(sample))
     runs = [] if is_sound else [is_unicode(as_text(run)) for run in re.findall(rb"[\x80-\xff]+", sample)]
@@ -120,19 +116,14 @@ def file_format(path: PathLike) -> str | None:
     return suffix if suffix in FORMATS else None
 
 # %% ../../../nbs/text/reading/files.ipynb #e598418f
-# Which of these xopen uses depends on the platform, and their errors share no base class.
-_DECOMPRESSORS = {"zlib", "zlib_ng", "igzip_lib", "isal", "_lzma", "backports.zstd", "compression.zstd"}
-
-
 @contextmanager
 def reading_from(path: Path) -> Iterator[None]:
     "Turn the errors of a damaged or unreadable file into a `FasthugsError` that names the file."
     try:
         yield
+    except (FasthugsError, MemoryError, Warning):
+        raise
     except Exception as error:
-        damage = (OSError, EOFError, UnicodeError, KeyError, BadZipFile, pa.ArrowException)
-        if not isinstance(error, damage) and type(error).__module__ not in _DECOMPRESSORS:
-            raise
         raise FasthugsError(
             f"Could not read {path} ({first_line(error)}); check that it is whole, readable and what its name says."
         ) from error
@@ -185,7 +176,7 @@ _NO_CORPUS = re.compile(
 )
 
 
-def _is_data(file: Path) -> bool:
+def is_data_file(file: Path) -> bool:
     return bool(file_format(file) or re.fullmatch(r"wiki_\d+(\.bz2)?", file.name))  # WikiExtractor's names
 
 
@@ -242,7 +233,7 @@ def _not_our_output(path: Path) -> Path:
     return path
 
 
-def find_files(paths: Iterable[PathLike], is_data: Callable[[Path], bool] = _is_data) -> list[Path]:
+def find_files(paths: Iterable[PathLike], is_data: Callable[[Path], bool] = is_data_file) -> list[Path]:
     "The files that `paths` name, and those in their folders that `is_data` accepts, each listed once."
     found = (
         file

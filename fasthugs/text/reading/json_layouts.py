@@ -7,25 +7,26 @@ __all__ = []
 
 # %% ../../../nbs/text/reading/json_layouts.ipynb #b6bec4fe
 import json
+import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from fasthugs.errors import FasthugsError, listed
+from ...errors import FasthugsError, listed
 from fasthugs.text.reading.columns import (
     SAMPLE_ROWS,
-    USUAL_NAMES,
+    Table,
     are_ids,
     has_text_name,
-    mapping_records,
-    plain_name,
+    record_table,
     strings_in,
     wordiness,
 )
-from fasthugs.text.reading.documents import MAX_DOCUMENT_CHARS, Broken, Numbered, ReadingLog, Records, too_long
-from fasthugs.text.reading.files import open_bytes, open_text, read_lines
+from .documents import MAX_DOCUMENT_CHARS, Broken, Numbered, ReadingLog, too_long
+from .files import open_text, read_lines
 
 # %% ../../../nbs/text/reading/json_layouts.ipynb #0ae69bf0
 _DECODER = json.JSONDecoder(strict=False)  # allows a raw tab inside a string
@@ -96,17 +97,13 @@ def _in_objects(parts: Mapping[str, dict], reading: ReadingLog) -> Iterable[obje
     return parts.values() if not outer and others and all(part.keys() == first.keys() for part in others) else [parts]
 
 # %% ../../../nbs/text/reading/json_layouts.ipynb #4447139a
-def _check_wrapper(beside: dict, name: str, items: Sequence[object], path: Path, reading: ReadingLog) -> None:
-    outer = dict(pair for key, value in beside.items() for pair in strings_in(value, key))
-    inner = dict(strings_in(items, name))
-    is_named = isinstance(items[0], dict) and has_text_name(list(items[0]), reading)
-    most = max([1, *map(wordiness, inner.values())])
-    rivals = [
-        key
-        for key, text in outer.items()
-        if plain_name(key.rpartition(".")[2]) in USUAL_NAMES or (not is_named and wordiness(text) > most)
-    ]
-    if rivals:
+def _check_wrapper(whole: dict, name: str, path: Path, reading: ReadingLog) -> None:
+    outer = dict(pair for key, value in whole.items() if key != name for pair in strings_in(value, key))
+    inner, first = dict(strings_in(whole[name], name)), whole[name][0]
+    is_named = isinstance(first, dict) and has_text_name(list(first), reading)
+    most = math.inf if is_named else max([1, *map(wordiness, inner.values())])
+    usual = [key for key in outer if has_text_name(key.split(".")[-1:], ReadingLog())]
+    if rivals := usual or [key for key, text in outer.items() if wordiness(text) > most]:
         raise FasthugsError(
             f"{path} has text both in its list {name!r} and beside it; set text_col to one of "
             f"{listed([*inner, *rivals])}."
@@ -137,45 +134,39 @@ def _records_in(whole: dict, path: Path, reading: ReadingLog) -> Iterable[object
     if len(filled) != 1:
         return [whole]
     name, items = filled.popitem()
-    _check_wrapper({key: value for key, value in whole.items() if key != name}, name, items, path, reading)
+    _check_wrapper(whole, name, path, reading)
     return items
 
 # %% ../../../nbs/text/reading/json_layouts.ipynb #fd69bf17
 def _in_large_object(scanner: _Scanner, reading: ReadingLog) -> Iterator[object]:
     starts = {str(column).split(".")[0] for column in reading.options.columns if "." in str(column)}
-    beside, read, first = {}, "", list[Any]()
-    scanner.at += 1
-    while scanner.peek() != "}":
-        name = str(scanner.value())
+    outline, read = {}, ""  # with only the first items of each list
+    for _, name in scanner.values("}"):
         if scanner.peek() != "[":
-            beside[name] = scanner.value()
+            outline[str(name)] = scanner.value()
             continue
         items = (item for _, item in scanner.values("]"))
-        head = list(islice(items, 10))
-        if name in starts:
-            yield from ({name: [item]} for item in chain(head, items))
+        outline[name] = head = list(islice(items, 10))
+        has_records = any(starts & set(one) if starts else True for one in head if isinstance(one, dict | str | list))
+        if has_records and read and name not in starts:
+            raise FasthugsError(
+                f"{scanner.path} is one large object with the lists {read!r} and {name!r}; "
+                f"choose one with a text_col such as '{name}.text', or save its records as JSON Lines."
+            )
+        if has_records or name in starts:
             read = name
-        elif any(starts & set(one) if starts else True for one in head if isinstance(one, dict | str | list)):
-            if read:
-                raise FasthugsError(
-                    f"{scanner.path} is one large object with the lists {read!r} and {name!r}; "
-                    f"choose one with a text_col such as '{name}.text', or save its records as JSON Lines."
-                )
-            read, first = name, head
-            yield from chain(head, items)
-        for _ in items:  # a list that was not asked for
-            pass
+            yield from ({name: [item]} if name in starts else item for item in chain(head, items))
+        deque(items, 0)  # a list that was not asked for
     if not read:
-        yield from _records_in(beside, scanner.path, reading)
-    elif first:
-        _check_wrapper(beside, read, first, scanner.path, reading)
-    scanner.at += 1
+        yield from _records_in({k: v for k, v in outline.items() if not isinstance(v, list)}, scanner.path, reading)
+    elif read not in starts:
+        _check_wrapper(outline, read, scanner.path, reading)
     yield from (value for _, value in scanner.values())
 
 # %% ../../../nbs/text/reading/json_layouts.ipynb #186212c0
-def _with_positions(records: Numbered, path: Path, reading: ReadingLog) -> Numbered:
+def _table(records: Numbered, path: Path, unit: str, reading: ReadingLog) -> Table:
     if reading.options.columns and all(str(column).isdecimal() for column in reading.options.columns):
-        return ((number, dict(enumerate(row)) if isinstance(row, list) else row) for number, row in records)
+        records = ((number, dict(enumerate(row)) if isinstance(row, list) else row) for number, row in records)
     sample = list(islice(records := iter(records), SAMPLE_ROWS))
     twos = [row for _, row in sample if isinstance(row, list) and list(map(type, row)) == [str, str]]
     if len(twos) > 1 and any(max(map(wordiness, side)) < 2 for side in zip(*twos)):
@@ -183,11 +174,11 @@ def _with_positions(records: Numbered, path: Path, reading: ReadingLog) -> Numbe
             f"The rows of {path} could be pairs of texts, or texts with labels; "
             "give text_col as a position, and pair_col too for pairs."
         )
-    return chain(sample, records)
+    return record_table(chain(sample, records), str(path), unit)
 
 
-def json_records(path: Path, reading: ReadingLog) -> Iterator[Records]:
-    "The values in a JSON array, in an object that holds records, or in JSON values that follow one another."
+def json_tables(path: Path, reading: ReadingLog) -> Iterator[Table]:
+    "The records in a JSON array, in an object that holds records, or in JSON values that follow one another."
     with open_text(path, reading.options.encoding) as file:
         scanner, unit = _Scanner(file, path), "line"
         records: Numbered = scanner.values()
@@ -198,7 +189,7 @@ def json_records(path: Path, reading: ReadingLog) -> Iterator[Records]:
             else:
                 inner = _in_large_object(scanner, reading) if whole is None else _records_in(whole, path, reading)
                 records, unit = enumerate(inner, 1), "record"
-        yield mapping_records(_with_positions(records, path, reading), str(path), unit, reading)
+        yield _table(records, path, unit, reading)
 
 # %% ../../../nbs/text/reading/json_layouts.ipynb #dd1ef4ae
 def _parsed(line: str) -> object:
@@ -208,13 +199,7 @@ def _parsed(line: str) -> object:
         return Broken(_fault(error))
 
 
-def jsonl_records(path: Path, reading: ReadingLog) -> Iterator[Records]:
-    "The values in a file with one JSON value a line."
-    with open_bytes(path) as file:
-        is_json = re.match(rb"(\xef\xbb\xbf)?\s*(\[\s*(\{|\n)|\{\r?\n)", file.read(100))  # saved under the wrong name
-    if is_json:
-        yield from json_records(path, reading)
-    else:
-        lines = read_lines(path, reading.options.encoding, _MAX_RECORD_CHARS)
-        records = ((number, _parsed(line)) for number, line in lines if line.strip())
-        yield mapping_records(_with_positions(records, path, reading), str(path), "line", reading)
+def jsonl_tables(path: Path, reading: ReadingLog) -> Iterator[Table]:
+    "The records in a file with one JSON value a line."
+    lines = read_lines(path, reading.options.encoding, _MAX_RECORD_CHARS)
+    yield _table(((number, _parsed(line)) for number, line in lines if line.strip()), path, "line", reading)

@@ -11,28 +11,26 @@ import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from io import BytesIO
-from itertools import chain, islice, tee
+from itertools import chain, islice, tee, zip_longest
 from pathlib import Path
 from statistics import mode
 from typing import NamedTuple
 
-from fasthugs.errors import FasthugsError, first_line
+from ...errors import FasthugsError
 from fasthugs.text.reading.columns import (
     SAMPLE_ROWS,
     USUAL_NAMES,
-    Field,
-    choose_fields,
-    field_values,
+    Cells,
+    Table,
     has_text_name,
     is_remembered,
     plain_name,
     wordiness,
 )
-from fasthugs.text.reading.documents import MAX_DOCUMENT_CHARS, Broken, ErrorCell, Numbered, ReadingLog, Records
-from fasthugs.text.reading.files import head_of, open_bytes, read_lines
+from .documents import MAX_DOCUMENT_CHARS, Broken, ErrorCell, Numbered, ReadingLog
+from .files import head_of, open_bytes, read_lines
 
 # %% ../../../nbs/text/reading/tables.ipynb #86041f61
-Cells = Sequence[object]
 _COMMON_NAMES = USUAL_NAMES | set(
     "id label labels title review reviews comment comments message tweet tweets post description summary question "
     "answer query prompt response article note notes feedback transcript caption headline sequence smiles "
@@ -42,12 +40,12 @@ _COMMON_NAMES = USUAL_NAMES | set(
 
 def filled(cells: Cells | Broken) -> int:
     "How many of `cells` are not blank."
-    return 0 if isinstance(cells, Broken) else len([cell for cell in cells if str(cell).strip()])
+    return 0 if isinstance(cells, Broken) else sum(map(bool, map(str.strip, cells)))
 
 
 def names_a_column(cells: Cells, reading: ReadingLog) -> bool:
     "Whether one of `cells` is a name that was asked for, or one that columns often have."
-    ends = [re.sub(r"(?i)^\w+(_| (?=text$))", "", str(cell).strip()) for cell in cells]  # as in user_review
+    ends = [re.sub(r"(?i)^\w+(_| (?=text$))", "", cell.strip()) for cell in cells]  # as in user_review
     return has_text_name(cells, reading) or not _COMMON_NAMES.isdisjoint(map(plain_name, ends))
 
 
@@ -57,91 +55,59 @@ def top_of(rows: Sequence[Cells], reading: ReadingLog) -> int:
     usual, above = mode(reversed(widths.values())), []
     for i in islice(widths, 20):
         above.append(i)
-        is_marked = str(rows[i][0]).startswith("#") or (len(above) == 1 and i + 1 not in widths)
+        is_marked = rows[i][0].startswith("#") or (len(above) == 1 and i + 1 not in widths)
         if widths[i] >= usual and (usual > 1 or not is_marked):
             break
     named = [i for i in above if names_a_column(rows[i], reading)]
     return max(named, key=widths.__getitem__, default=above[-1] if usual > 1 else above[0])
 
 # %% ../../../nbs/text/reading/tables.ipynb #84eac3c6
-def is_number(cell: object) -> bool:
-    "Whether a cell holds a number or a date, however it is formatted."
-    return bool(re.fullmatch(r"[-+−$€£(\s]*\d[-\d.,:/'\s]*(e[-+]?\d+)?[%$€£)\s]*", str(cell)[:100]))
+def _shape(cell: str) -> str | None:
+    "The pattern of letters and digits in an id or a date, '0' for a number, and None for any other cell."
+    if len(cell) >= 40 or not re.search(r"\d", cell) or wordiness(cell) >= 2 + (":" in cell):
+        return None
+    return re.sub(r"\d+", "0", re.sub(r"[^\W\d_]", "a", cell)) if re.search(r"[^\W\d_eE]", cell) else "0"
 
 
-def _is_code(cell: str) -> bool:
-    "Whether a cell is a number, a date or an id."
-    return is_number(cell) or (bool(re.search(r"\d", cell)) and len(cell) < 40 and wordiness(cell) < 2 + (":" in cell))
-
-
-def _shape(cell: str) -> str:
-    return re.sub(r"\d+", "0", re.sub(r"[^\W\d_]", "a", cell))
+def _stands_out(name: str, cells: Sequence[str]) -> bool | None:
+    "True for a word above numbers or ids, False for a cell like those under it, and None if it shows neither."
+    if name in cells:
+        return False
+    shapes, is_year = set(map(_shape, cells)), re.fullmatch(r"(19|20)\d\d", name)
+    return _shape(name) not in {"0", *shapes} if shapes and None not in shapes and not is_year else None
 
 
 def _is_header(first: Cells, below: Sequence[Cells], reading: ReadingLog) -> bool | None:
-    names = {i: str(cell).strip() for i, cell in enumerate(first) if filled([cell])}
-    is_named = names_a_column(first, reading)
+    names, is_named = [cell.strip() for cell in first if cell.strip()], names_a_column(first, reading)
     below = [row for row in below if row != first or not is_named]  # joined files repeat their header
-    columns = [(name, [str(row[i]).strip() for row in below if filled(row[i : i + 1])]) for i, name in names.items()]
-    has_sentence = any(wordiness(name) >= 5 or name.endswith((".", "!", "。")) for name in names.values())
-    is_counted = list(names.values()) == list(map(str, range(len(names))))  # as pandas names nameless columns
+    stripped = ([cell.strip() for cell in column] for column in zip_longest(first, *below, fillvalue=""))
+    columns = [(name, list(filter(None, cells))) for name, *cells in stripped if name]
+    words = max(map(wordiness, names))
+    has_sentence = words >= 5 or any(name.endswith((".", "!", "。")) for name in names)
     if any(re.fullmatch(r"O|[BI]-\w+", name) and "O" in cells for name, cells in columns):
         return False
+    is_counted = names == list(map(str, range(len(names))))  # as pandas names nameless columns
     if is_counted or (has_text_name(first, reading) and not has_sentence):
         return True
-    coded = [(name, cells) for name, cells in columns if cells and all(map(_is_code, cells))]
-    are_alike = [is_number(name) or _shape(name) in map(_shape, cells) for name, cells in coded]
-    signs = [is_named, not all(are_alike)]
-    is_value = any(is_alike and not re.fullmatch(r"(19|20)\d\d", name) for (name, _), is_alike in zip(coded, are_alike))
-    if is_value or any(name in cells for name, cells in columns):
-        return all(signs) or (None if any(signs) else False)
-    asks = any(name[-1] in "?？" and 2 * sum(c[-1] in "?？" for c in cells) < len(cells) for name, cells in columns)
-    if signs[1] or asks:  # a survey's questions are sentences, and names all the same
-        return signs[1] or None
-    by_position = [str(column).isdecimal() for column in (*reading.options.columns, *reading.label_cols)]
-    are_words = len(first) > 1 and all(wordiness(name) < 2 for name in names.values())
-    above_prose = any(cells and min(map(wordiness, cells)) >= 2 for _, cells in columns)
-    above_labels = any(0 < 10 * len(set(cells)) <= len(cells) for _, cells in columns)
-    are_short = all(wordiness(name) < 4 for name in names.values()) and not has_sentence
-    if is_named or (not any(by_position) and ((are_words and above_prose) or (above_labels and are_short))):
+    signs = {_stands_out(*column) for column in columns}
+    if False in signs:  # which two signs of a header outweigh
+        return is_named if is_named == (True in signs) else None
+    if True in signs:
+        return True
+    if any(name[-1] in "?？" and 2 * sum(cell[-1] in "?？" for cell in cells) < len(cells) for name, cells in columns):
+        return None  # a survey's questions are sentences, and names all the same
+    by_position = any(str(column).isdecimal() for column in (*reading.options.columns, *reading.label_cols))
+    above_prose = (
+        len(first) > 1 and words < 2 and any(min(map(wordiness, cells), default=0) >= 2 for _, cells in columns)
+    )
+    above_labels = (
+        words < 4 and not has_sentence and any(0 < 10 * len(set(cells)) <= len(cells) for _, cells in columns)
+    )
+    if is_named or ((above_prose or above_labels) and not by_position):
         return True
     return False if has_sentence else None
 
 # %% ../../../nbs/text/reading/tables.ipynb #33696ba2
-class Table(NamedTuple):
-    "Column names, and the numbered rows under them. `unit` is what messages call a row: 'line' or 'row'."
-
-    names: Cells
-    rows: Numbered
-    source: str
-    unit: str
-
-
-def table_of(rows: Numbered, source: str, unit: str, reading: ReadingLog) -> Table:
-    "The table in numbered `rows`, each of which is a list of cells or is `Broken`."
-    rows, ahead = tee(rows)
-    head = list(islice(((i, *row) for i, row in enumerate(ahead) if filled(row[1])), SAMPLE_ROWS))
-    if not head:
-        return Table([], rows, source, unit)
-    by_index = {i: cells for i, _, cells in head}
-    top = top_of([by_index.get(i, []) for i in range(head[-1][0] + 1)], reading)
-    if reading.options.header and not names_a_column(by_index[top], reading):
-        top = head[0][0]
-    first, below = by_index[top], [cells for i, _, cells in head if i > top]
-    place = f"{unit} {next(number for i, number, _ in head if i == top)}"
-    if (is_header := reading.options.header) is None and (is_header := _is_header(first, below, reading)) is None:
-        raise FasthugsError(f"{source}, {place} could be the header or the first record; give header 'yes' or 'no'.")
-    if not is_header:
-        return Table(range(mode(map(len, by_index.values()))), rows, source, unit)
-    if titles := sum(i < top for i in by_index):
-        reading.note(f"Passed over {titles} row(s) above the table in {source}, which starts at {place}.")
-    repeated = first if filled(first) > 1 and names_a_column(first, reading) else None
-    body = (
-        (number, [""] * len(first) if cells == repeated else cells) for number, cells in islice(rows, top + 1, None)
-    )
-    return Table(list(map(str, first)), body, source, unit)
-
-# %% ../../../nbs/text/reading/tables.ipynb #7e8d9d43
 SPREADSHEET_ERRORS = frozenset(
     "#N/A #N/D #NV #DIV/0! #VALUE! #REF! #NUM! #NULL! #SPILL! #CALC! #ERROR! #WERT! #BEZUG! #VALEUR! #VALOR! "
     "#NAME?".split()
@@ -149,56 +115,65 @@ SPREADSHEET_ERRORS = frozenset(
 )
 
 
-def chosen_cells(cells: Cells | Broken, positions: Sequence[int], width: int) -> Cells | Broken:
-    "The cells at `positions` in a row of a table that has `width` columns."
-    if isinstance(cells, Broken):
-        return cells
-    last = max(positions)
-    if len(cells) <= last or (len(cells) > width and filled(cells[width - (last < width - 1) :])):
-        return Broken(f"it has {len(cells)} cell(s) where the table has {width}")
-    return [ErrorCell(cells[i]) if cells[i] in SPREADSHEET_ERRORS else cells[i] for i in positions]
+def grid_table(names: Cells, rows: Numbered, source: str, unit: str, reading: ReadingLog) -> Table:
+    "The table with these `names`, and numbered `rows` that are each a list of strings or `Broken`."
+    (rows, ahead), width = tee(rows), len(names)
+    errors = () if reading.by_word else SPREADSHEET_ERRORS
 
-
-def table_records(table: Table, reading: ReadingLog) -> Records:
-    "The value of each row of `table`, from the columns that `reading` asks for."
-    (rows, ahead), width = tee(table.rows), len(table.names)
-    sample = list(islice((cells for _, cells in ahead if filled(cells)), SAMPLE_ROWS))
-    fields = choose_fields(table.names, sample, table.source, reading) if sample else [Field(0)]
-    positions = [field.position for field in fields]
-
-    def chosen() -> Numbered:
+    def select(positions: Sequence[int]) -> Numbered:
+        last = max(positions)
         for number, cells in rows:
-            if isinstance(cells, Broken) or any(str(cell).strip() for cell in cells):
-                yield number, chosen_cells(cells, positions, width)
-            elif reading.keeps_empty and (width <= 1 or len(cells) > 1):
-                yield number, [""] * len(positions)
+            if isinstance(cells, Broken):
+                yield number, [cells] * len(positions)
+            elif not "".join(cells).strip():
+                if reading.by_word or (reading.keeps_empty and (width == 1 or len(cells) > 1)):
+                    yield number, [""] * len(positions)
+            elif len(cells) <= last or (len(cells) > width and filled(cells[width - (last < width - 1) :])):
+                yield number, [Broken(f"it has {len(cells)} cell(s) where the table has {width}")] * len(positions)
+            else:
+                yield number, [ErrorCell(cells[i]) if cells[i] in errors else cells[i] for i in positions]
 
-    return Records(field_values(chosen(), fields, reading), f"{table.source}, {table.unit}")
+    sample = (cells for _, cells in ahead if isinstance(cells, list) and "".join(cells).strip())
+    # The first words of a file may all have the same tag, so all of them are looked at.
+    return Table(source, unit, select, names, list(islice(sample, None if reading.by_word else SAMPLE_ROWS)))
+
+# %% ../../../nbs/text/reading/tables.ipynb #7e8d9d43
+def _table_of(rows: Numbered, source: str, unit: str, reading: ReadingLog) -> Table:
+    rows, ahead = tee(rows)
+    head = dict(islice(((i, row) for i, row in enumerate(ahead) if filled(row[1])), SAMPLE_ROWS))
+    if not head:
+        return grid_table(range(1), rows, source, unit, reading)
+    grid = [head[i][1] if i in head else [] for i in range(max(head) + 1)]
+    top = top_of(grid, reading)
+    if reading.options.header and not names_a_column(grid[top], reading):
+        top = min(head)
+    (line, first), is_header = head[top], reading.options.header
+    if is_header is None and (is_header := _is_header(first, grid[top + 1 :], reading)) is None:
+        raise FasthugsError(
+            f"{source}, {unit} {line} could be the header or the first record; give header 'yes' or 'no'."
+        )
+    if not is_header:
+        return grid_table(range(mode(len(cells) for cells in grid if cells)), rows, source, unit, reading)
+    if titles := sum(i < top for i in head):
+        reading.note(f"Passed over {titles} row(s) above the table in {source}, which starts at {unit} {line}.")
+    repeated, blank = first if filled(first) > 1 and names_a_column(first, reading) else None, [""] * len(first)
+    body = ((number, blank if cells == repeated else cells) for number, cells in islice(rows, top + 1, None))
+    return grid_table(first, body, source, unit, reading)
 
 # %% ../../../nbs/text/reading/tables.ipynb #8a132c8a
-_MAX_SHEET_ROWS = 1 << 20
-
-
-def _sheets(path: Path) -> dict[str, list[list[object]]]:
+def _sheets(path: Path) -> dict[str, list[list[str]]]:
     import pandas as pd  # both are slow to import, and seldom needed
     from openpyxl.utils.escape import unescape
 
-    def value(cell: object) -> object:
-        if isinstance(cell, str):
-            return unescape(cell).replace("\r\n", "\n")
-        return "#N/A" if cell != cell else cell  # pandas gives NaN for any error
+    def text(cell: object) -> str:
+        return "#N/A" if cell != cell else unescape(str(cell)).replace("\r\n", "\n")  # pandas gives NaN for any error
 
-    try:
-        with open_bytes(path) as file:
-            options = {"header": None, "dtype": object, "na_filter": False, "nrows": _MAX_SHEET_ROWS}
-            frames = pd.read_excel(BytesIO(file.read()), None, engine="openpyxl", **options)
-        if not frames:
-            raise ValueError("it has no sheet")
-    except Exception as error:  # a damaged workbook raises whatever openpyxl's parsers run into
-        raise FasthugsError(
-            f"Could not read {path} as a workbook ({first_line(error)[:100]}); save it again as .xlsx or CSV."
-        ) from error
-    sheets = {name: [list(map(value, row)) for row in frame.to_numpy()] for name, frame in frames.items()}
+    with open_bytes(path) as file:
+        options = {"header": None, "dtype": object, "na_filter": False, "nrows": 1 << 20}  # as many as Excel has
+        frames = pd.read_excel(BytesIO(file.read()), None, engine="openpyxl", **options)
+    if not frames:
+        raise ValueError("it has no sheet")
+    sheets = {name: [list(map(text, row)) for row in frame.to_numpy()] for name, frame in frames.items()}
     return {name: rows for name, rows in sheets.items() if any(map(filled, rows))}
 
 
@@ -210,11 +185,11 @@ def xlsx_tables(path: Path, reading: ReadingLog) -> Iterator[Table]:
     named = by_text or [name for name in sheets if has_text_name(tops[name], reading)]  # a codebook has labels too
     for name, rows in sheets.items():
         if name in named or len(sheets) == 1:
-            yield table_of(enumerate(rows, 1), f"{path} (sheet {name!r})", "row", reading)
+            yield _table_of(enumerate(rows, 1), f"{path} (sheet {name!r})", "row", reading)
             continue
         prose = [cells for cells in rows if any(wordiness(cell) >= 3 for cell in cells)]
         is_asked = reading.options.columns and not is_remembered(reading)
-        others = [cell for cell in tops[name] if "label" not in str(cell).lower()]
+        others = [cell for cell in tops[name] if "label" not in cell.lower()]
         is_codebook = len(others) < len(tops[name]) and len(rows) <= 30
         has_prose = not is_codebook and (len(prose) > 3 or sum(filled(cells) > 1 for cells in prose) > 1)
         if not named or (not is_asked and (has_prose or (len(rows) > 2 and names_a_column(others, ReadingLog())))):
@@ -307,7 +282,7 @@ def dialect_of(head: Sequence[tuple[int, str]], reading: ReadingLog, separators:
             if len(rows[0]) > 1 and (is_named or cut >= 0.8 * len(body)):
                 evenness = sum(len(row) == len(rows[0]) for row in rows) / len(rows)
                 is_spaced = all(cell[:1] == " " for cell in rows[0][1:])
-                labels = frozenset(cell for row in body for cell in (row[0], row[-1]) if not is_number(cell))
+                labels = frozenset(cell for row in body for cell in (row[0], row[-1]) if _shape(cell) != "0")
                 found.append(Dialect(is_named, evenness, separator, is_spaced, labels))
     return max(found, key=lambda dialect: dialect[:2])
 
@@ -318,4 +293,4 @@ def csv_tables(path: Path, reading: ReadingLog, separators: str = ",;\t|") -> It
     if declared := head and re.fullmatch(r'"?sep=(.)"?[\s,;]*', head[0][1], re.IGNORECASE):
         head, separators = head[1:], declared[1]
     rows = _rows(chain(head, lines), dialect_of(head, reading, separators), reading.options.quotes)
-    yield table_of(rows, str(path), "line", reading)
+    yield _table_of(rows, str(path), "line", reading)
