@@ -176,6 +176,7 @@ def test_class_label_numbers_get_their_names():
         ("a.jsonl", FILES["records.txt"].replace('"in",', ""), r"line 2: it has 4 word\(s\) and 5 tag"),
         ("a.jsonl", FILES["records.txt"].replace('"I-PER"', "null"), "line 1: a word has no tag"),
         ("a.jsonl", '{"a": ["x"], "tags": ["O"]}', "set text_col to one of 'a'"),
+        ("a.jsonl", '{"id": "s1", "tokens": ["x", "y"], "marks": ["O", "O"]}', "set label_col to one of.*'marks'"),
         ("a.csv", "text,label\nSo good,pos\nSo bad,neg\n", "train a classifier"),
         ("a.tsv", "text\tlabel\nSo good\tpos\nSo bad\tneg\n", "train a classifier"),
         ("a.txt", "Plain prose.\nIt has no tags.\nNone at all.\nWhy?\n", "does not have a word and its tag"),

@@ -268,6 +268,20 @@ def test_rules_clean_and_drop():
         assert list(read_documents(["fish<br />chips", "spam"], rules=rules)) == ["fish\nchips"]
 
 
+def test_an_error_in_a_rule_is_not_blamed_on_the_file():
+    with pytest.raises(KeyError, match="one"):
+        read("a.txt", "one", rules={}.__getitem__)
+
+
+def test_a_path_among_texts_is_no_text():
+    with pytest.raises(FasthugsError, match="item 2: the path a.txt stands where a text should be"):
+        list(read_documents(["Some text", Path("a.txt")]))
+
+
+def test_records_may_spell_a_key_in_two_ways():
+    assert list(read_documents([{"text": "one"}, {"Text": "two"}])) == ["one", "two"]
+
+
 @pytest.mark.parametrize(
     "name, content, expected",
     [

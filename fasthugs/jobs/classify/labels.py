@@ -19,7 +19,7 @@ from transformers import PretrainedConfig
 
 from ...errors import FasthugsError, listed, suggestion
 from .options import LabelOptions
-from ...text.reading.columns import LabelledWords, printed_list
+from ...text.reading.columns import printed_list
 from ...text.reading.documents import Broken, Document, ReadingLog, as_text, is_unicode
 from ...text.reading.sources import read_source
 from ...text.reading.tables import SPREADSHEET_ERRORS
@@ -89,27 +89,18 @@ def _names_in(example: Example) -> list[str]:
 _PLACEHOLDER = re.compile(r"<?NA>?|N\.A\.|NaT|\\N|(?i:n/a|nan|null|\(null\)|\(blank\))")
 
 # %% ../../../nbs/jobs/classify/labels.ipynb #6d2456e5
-_USE_A_TAGGER = (
-    "has a tag for each word, as for named entities, but a classifier labels whole texts; "
-    "use 'fasthugs tag' or TaggerDataLoaders, or give label_kind 'multi' to predict which tags occur in a text."
-)
-
-
 def read_examples(source: object, options: Any) -> list[Example]:
     "The labelled documents of `source`. `options` must be both a `ReadOptions` and a `LabelOptions`."
     reading, examples = ReadingLog(options, label_cols=options.label_cols), []
-    try:
-        for document in read_source(source, reading):
-            try:
-                example = Example(document, _label(reading.label_cells, options), reading.place)
-                mark = next(filter(_PLACEHOLDER.fullmatch, _names_in(example)), None)
-                if mark and options.label_kind in (None, "number"):
-                    raise Broken(f"its label {mark!r} marks a missing value (give label_kind if it is a class)")
-                examples.append(example)
-            except Broken as error:
-                reading.reject(reading.place, str(error))
-    except LabelledWords as error:
-        raise FasthugsError(f"{error} {_USE_A_TAGGER}") from None
+    for document in read_source(source, reading):
+        try:
+            example = Example(document, _label(reading.label_cells, options), reading.place)
+            mark = next(filter(_PLACEHOLDER.fullmatch, _names_in(example)), None)
+            if mark and options.label_kind in (None, "number"):
+                raise Broken(f"its label {mark!r} marks a missing value (give label_kind if it is a class)")
+            examples.append(example)
+        except Broken as error:
+            reading.reject(reading.place, str(error))
     if not examples:
         raise FasthugsError("The source has no labelled text; give one with at least one labelled document.")
     return examples
@@ -138,7 +129,10 @@ def _refuse_vectors(examples: Sequence[Example]) -> None:
 def _kind_of(examples: Sequence[Example], names: Sequence[str]) -> str:
     first = examples[:100]
     if len(tagged := list(filter(_is_tagged, first))) > len(first) / 4:
-        raise FasthugsError(f"{tagged[0].place} {_USE_A_TAGGER}")
+        raise FasthugsError(
+            f"{tagged[0].place} has a tag for each word, as for named entities, but a classifier labels whole texts; "
+            "use 'fasthugs tag' or TaggerDataLoaders, or give label_kind 'multi' to predict which tags occur in a text."
+        )
     if any(isinstance(example.label, list) for example in examples):
         return "multi"
     numbers = [number for name in names if not math.isnan(number := _number(name))]
@@ -206,13 +200,13 @@ class Labels:
         "The labels in a Hugging Face checkpoint's `config`, or None if it is not a classifier."
         if not any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
             return None
-        kinds = {problem: kind for kind, problem in _PROBLEM_TYPES.items()}
-        kind = kinds.get(config.problem_type, "number" if config.num_labels == 1 else "class")
-        return cls(kind, tuple(config.id2label[index] for index in range(config.num_labels)))
+        names = tuple(str(name) for _, name in sorted((config.id2label or {}).items()))
+        kinds = [kind for kind, problem in _PROBLEM_TYPES.items() if problem == config.problem_type]
+        return cls(kinds[0] if kinds else "number" if len(names) == 1 else "class", names)
 
     def write_to(self, config: PretrainedConfig) -> None:
         "Make `config` that of a classifier for these labels."
-        config.id2label, config.problem_type = dict(enumerate(self.names)), _PROBLEM_TYPES[self.kind]
+        config.update({"id2label": dict(enumerate(self.names)), "problem_type": _PROBLEM_TYPES[self.kind]})
         config.label2id = {name: index for index, name in enumerate(self.names)}
 
     def encode(self, examples: Sequence[Example]) -> np.ndarray:

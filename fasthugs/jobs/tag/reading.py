@@ -8,11 +8,10 @@ __all__ = []
 # %% ../../../nbs/jobs/tag/reading.ipynb #ff25f373
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from operator import ne
 from pathlib import Path
-from typing import NamedTuple
 
 from ...errors import FasthugsError, listed
 from .options import TagOptions
@@ -20,6 +19,7 @@ from .tags import OUTSIDE, Sentence, parsed
 from ...text.options import Column, ReadOptions
 from fasthugs.text.reading.columns import (
     LISTS,
+    Cells,
     OneOf,
     Remembered,
     Table,
@@ -47,11 +47,8 @@ _QUOTED = re.compile(r'"([^"]|"")+"')
 
 def _cut(line: str, width: int) -> list[str]:
     "A line's cells, without the quotes that a spreadsheet puts around all of them, or around one that holds a quote."
-    for split in _SPLITTERS:
-        if len(cells := split(line)) == width:
-            break
-    else:
-        return _SPLITTERS[0 if "\t" in line else 1](line)
+    if len(cells := _SPLITTERS[0 if "\t" in line else 1](line)) != width:
+        cells = next((other for split in _SPLITTERS if len(other := split(line)) == width), cells)
     if '"' not in line:
         return cells
     quoted = [_QUOTED.fullmatch(cell) and (_QUOTED.fullmatch(cells[-1]) or '""' in cell) for cell in cells]
@@ -77,7 +74,7 @@ def _conll_table(path: Path, reading: ReadingLog) -> Table:
     lines = [(number, "" if _NO_WORD.match(line) else line.rstrip("\n")) for number, line in numbered]
     texts = [line for _, line in lines if line]
     sample = [line for line in texts if line[0] != "#"][:5000] or texts
-    widths = Counter((split, len(split(line))) for split in _SPLITTERS for line in sample)
+    widths = Counter((split, len(split(line))) for split in _SPLITTERS[:2] for line in sample)
     width = next((width for (_, width), _ in widths.most_common() if width > 1), 0)
     table = [cells for line in sample if len(cells := _cut(line, width)) == width]
     if 2 * len(table) < len(sample):
@@ -139,8 +136,10 @@ def _word_columns(table: Table, reading: ReadingLog) -> tuple[Column, Column]:
         return words, tags
     given = zip((words, tags, *reading.label_cols[1:]), ("text_col", "label_col", "sentence_col"))
     taken = {named_field(table, column, keyword).position for column, keyword in given if column is not None}
-    left = {i: [cell for cell in table.column(i) if isinstance(cell, str)] for i in range(len(table.names))}
-    left = {i: cells for i, cells in left.items() if i not in taken and any(map(str.strip, cells))}
+    # Only cells of text say what they are, so a list needs its name.
+    rows = [] if any(isinstance(cell, LISTS) for cell in table.sample[0]) else table.sample
+    columns = enumerate(zip(*(cells for cells in rows if len(cells) == len(table.names))))
+    left = {i: list(map(str, cells)) for i, cells in columns if i not in taken and any(cells)}
     is_number = re.compile(r"[\d.-]+").fullmatch
     varied = [i for i, cells in left.items() if _share(cells[:5000], is_number) < 0.9 and len(set(cells)) > 1]
     if tags is None:
@@ -183,22 +182,16 @@ def _as_records(source: object) -> object:
     return [source] if columns and not isinstance(columns[0][0], Mapping) else source
 
 # %% ../../../nbs/jobs/tag/reading.ipynb #c791695f
-class _Row(NamedTuple):
-    number: int
-    words: object
-    tags: object  # `Broken` if the record is
-    sentence: object = ""
+Record = tuple[int, Cells]
 
 
-def _rows(table: Table, reading: ReadingLog) -> list[_Row]:
+def _records_in(table: Table, reading: ReadingLog) -> list[Record]:
     if not table.names:
         fault = Broken("it is no record with a list of words and a list of tags")
-        found = ((n, one if isinstance(one, tuple) and len(one) == 2 else [fault]) for n, one in table.select([]))
-    else:
-        words, tags = _word_columns(table, reading) if table.sample else (0, 0)
-        options = replace(reading.options, text_col=words)
-        found = cells_in(table, replace(reading, options=options, label_cols=[tags, *reading.label_cols[1:]]))
-    return [_Row(n, "", cells[0]) if isinstance(cells[0], Broken) else _Row(n, *cells) for n, cells in found]
+        return [(n, one if isinstance(one, tuple) and len(one) == 2 else [fault] * 2) for n, one in table.select([])]
+    words, tags = _word_columns(table, reading) if table.sample else (0, 0)
+    options = replace(reading.options, text_col=words)
+    return list(cells_in(table, replace(reading, options=options, label_cols=[tags, *reading.label_cols[1:]])))
 
 # %% ../../../nbs/jobs/tag/reading.ipynb #16e4447c
 def _items(cell: object) -> Sequence[object]:
@@ -210,52 +203,60 @@ def _items(cell: object) -> Sequence[object]:
     return text[1:-1].split(", ") if re.fullmatch(r"\[\S+(, \S+)+\]", text) else text.split()
 
 
-def _word_rows(row: _Row) -> list[_Row]:
-    words, tags = _items(row.words), _items(row.tags)
+def _lists_in(cells: Cells, place: str) -> tuple[Sequence[object], Sequence[object]]:
+    words, tags = _items(cells[0]), _items(cells[1])
+    if len(tags) and (isinstance(tags[0], (Mapping, *LISTS)) or re.match(r"\[([\[(]\d+,|\{)", str(tags[0]))):
+        raise FasthugsError(
+            f"{place} gives its entities as spans with offsets; "
+            "convert them to a list of words and a list with a tag for each word."
+        )
     if len(words) != len(tags):
         raise Broken(f"it has {len(words)} word(s) and {len(tags)} tag(s)")
     if not all(isinstance(word, str) or as_text(word) for word in words):
         raise Broken("a word is missing, as when pandas has read 'NA' or 'null' as no value")
-    return [_Row(row.number, word, tag) for word, tag in zip(words, tags)]
+    return words, tags
 
 
-def _refuse_offsets(rows: Sequence[_Row], place: str) -> None:
-    for row in rows:
-        first = row.tags[0] if isinstance(row.tags, LISTS) and len(row.tags) else None
-        if isinstance(first, (Mapping, *LISTS)) or re.match(r"\[([\[(]\d+,|\{)", str(row.tags)[:20]):
-            raise FasthugsError(
-                f"{place} {row.number} gives its entities as spans with offsets; "
-                "convert them to a list of words and a list with a tag for each word."
-            )
+def _are_whole(records: Sequence[Record]) -> bool:
+    "Whether each of `records` holds a whole sentence."
+    texts = [cells[1] for _, cells in records if isinstance(cells[1], str) and cells[1]]
+    has_lists = any(isinstance(cell, LISTS) or getattr(cell, "ndim", 0) for _, cells in records for cell in cells[:2])
+    return has_lists or 0 < len(texts) <= 2 * sum(bool(re.search(r"\S\s+\S|^\[.*\]$", text)) for text in texts)
 
 # %% ../../../nbs/jobs/tag/reading.ipynb #7e59059e
-def _runs(rows: Sequence[_Row]) -> list[list[_Row]]:
-    runs: list[list[_Row]] = []
+def _runs(records: Sequence[Record]) -> list[list[Record]]:
+    runs: list[list[Record]] = []
     name, is_parted = "", True
-    for row in rows:
-        word, given = as_text(row.words).strip(), as_text(row.sentence).strip()
-        if word == "-DOCSTART-" or not (word or isinstance(row.tags, Broken) or as_text(row.tags).strip()):
-            is_parted = True
-            continue
+    for record in records:
+        cells, given = record[1], ""
+        if not isinstance(cells[0], Broken):
+            word, given = as_text(cells[0]).strip(), as_text(cells[2]).strip() if len(cells) > 2 else ""
+            if word == "-DOCSTART-" or not (word or as_text(cells[1]).strip()):
+                is_parted = True
+                continue
         if given != name if given else is_parted:
             runs.append([])
-        runs[-1].append(row)
+        runs[-1].append(record)
         name, is_parted = given or name, False
     return runs
 
 
-def _check_runs(runs: Sequence[Sequence[_Row]], table: Table) -> None:
-    place, is_table = table.place, isinstance(table.names, list) or file_format(table.source) == ".csv"
-    rows = [row for run in runs[:100] for row in run if not isinstance(row.tags, Broken)]
-    if rows and sum(len(as_text(row.words).split()) for row in rows) >= 2 * len(rows):
+def _check_runs(runs: Sequence[Sequence[Record]], table: Table) -> None:
+    sound = {number: cells for run in runs[:100] for number, cells in run if not isinstance(cells[0], Broken)}
+    if sound and sum(len(as_text(cells[0]).split()) for cells in sound.values()) >= 2 * len(sound):
         raise FasthugsError(
-            f"{place} {rows[0].number} has one label for a whole text, but a tagger needs a tag for each word; "
+            f"{table.place} {min(sound)} has one label for a whole text, but a tagger needs a tag for each word; "
             "check label_col, or train a classifier."
         )
+    is_bare = isinstance(table.names, range) and table.unit == "line" and file_format(table.source) != ".csv"
     are_parted = len(runs) > 20 and max(map(len, runs)) == 1  # by a blank line after every word
-    if (are_parted or (is_table and len(runs) == 1)) and len(rows) > 1 and not as_text(rows[0].sentence):
+    if (
+        (are_parted or (len(runs) == 1 and not is_bare))
+        and len(sound) > 1
+        and not any(map(as_text, sound[min(sound)][2:]))
+    ):
         raise FasthugsError(
-            f"{place}s {rows[0].number} to {rows[-1].number} have one word each, and nothing shows where a sentence "
+            f"{table.place}s {min(sound)} to {max(sound)} have one word each, and nothing shows where a sentence "
             "ends; give sentence_col, or a list of words and a list of tags for each sentence."
         )
 
@@ -270,62 +271,48 @@ def _tag(cell: object, names: Sequence[str] | None) -> str:
     return tag
 
 
-def _sentence(
-    run: Sequence[_Row], is_whole: bool, place: str, names: Sequence[str] | None, reading: ReadingLog
-) -> Sentence | None:
-    words, tags, numbers, number = list[str](), list[str](), list[int](), run[0].number
-    try:
-        for number, cell, mark, _ in _word_rows(run[0]) if is_whole else run:
-            words.append(as_text(cell).strip())
-            tags.append(_tag(mark, names))
-            numbers.append(number)
-            if not is_unicode(words[-1] + tags[-1]):
-                raise Broken(UNDECODED)
-    except Broken as fault:
-        reading.reject(f"{place} {number}", str(fault))
-        return None
-    reading.empty += not words
-    return Sentence(words, tags, place, numbers) if words and words != ["-DOCSTART-"] else None
-
-
-def _are_whole(rows: Sequence[_Row]) -> bool:
-    "Whether each of `rows` holds a whole sentence."
-    texts = [row.tags for row in rows[:1000] if isinstance(row.tags, str) and row.tags]
-    has_lists = any(isinstance(cell, LISTS) or getattr(cell, "ndim", 0) for row in rows[:1000] for cell in row[1:3])
-    return has_lists or 0 < len(texts) <= 2 * sum(map(bool, map(re.compile(r"\S\s+\S|^\[.*\]$").search, texts)))
-
-
-def _check_sentences(sentences: Sequence[Sentence], has_tag_names: bool) -> None:
-    if not sentences:
-        raise FasthugsError("The source has no tagged words; give one with at least one sentence.")
-    blanks = [(sentence, n) for sentence in sentences for n, word in enumerate(sentence.words) if not word]
-    if 2 * len(blanks) > sum(len(sentence.words) for sentence in sentences):  # one here and there may be a space
-        place = Sentence.place(*blanks[0])
-        raise FasthugsError(f"{place}: this word is empty, as most are; give the column of the words as text_col.")
-    tags = (tag for sentence in sentences for tag in sentence.tags)
-    if not has_tag_names and all(re.fullmatch(r"-?\d+(\.0)?", tag) for tag in tags):
-        raise FasthugsError(
-            f"{sentences[0].place(0)}: the tags are numbers, which do not show where entities are; "
-            "give tag_names, their names in order, such as O B-PER I-PER."
-        )
+def _sentences_in(table: Table, names: Sequence[str] | None, reading: ReadingLog) -> Iterator[Sentence]:
+    records, place = _records_in(table, reading), table.place
+    if is_whole := _are_whole(records[:1000]):
+        runs = [[(n, cells)] for n, cells in records if any(not isinstance(cell, str) or cell for cell in cells[:2])]
+    else:
+        _check_runs(runs := _runs(records), table)
+    for run in runs:
+        (number, cells), words, tags, numbers = run[0], [], [], []
+        try:
+            by_word = [(number, pair) for pair in zip(*_lists_in(cells, f"{place} {number}"))] if is_whole else run
+            for number, cells in by_word:
+                words.append(as_text(cells[0]).strip())
+                tags.append(_tag(cells[1], names))
+                numbers.append(number)
+                if not is_unicode(words[-1] + tags[-1]):
+                    raise Broken(UNDECODED)
+        except Broken as fault:
+            reading.reject(f"{place} {number}", str(fault))
+            continue
+        reading.empty += not words
+        if words and words != ["-DOCSTART-"]:
+            yield Sentence(words, tags, place, numbers)
 
 
 def read_sentences(source: object, options: ReadOptions, tagging: TagOptions) -> list[Sentence]:
     "The sentences of files, a DataFrame, a Hugging Face dataset, or an iterable of mappings or of (words, tags)."
     ids = [] if tagging.sentence_col is None else [OneOf(str(tagging.sentence_col), keyword="sentence_col")]
-    tags, names = TAGS if tagging.label_col is None else tagging.label_col, tagging.tag_names
-    reading = ReadingLog(options, label_cols=[tags, *ids], by_word=True, keeps_numbers=bool(names))
-    sentences: list[Sentence] = []
-    for table in tables_in(_as_records(source), reading, _tables, is_tagged_data):
-        rows, place = _rows(table, reading), table.place
-        if is_whole := _are_whole(rows):
-            _refuse_offsets(rows, place)
-            runs = [[row] for row in rows if not all(isinstance(cell, str) and not cell for cell in row[1:3])]
-        else:
-            _check_runs(runs := _runs(rows), table)
-        sentences += filter(None, (_sentence(run, is_whole, place, names, reading) for run in runs))
+    column, names = TAGS if tagging.label_col is None else tagging.label_col, tagging.tag_names
+    reading = ReadingLog(options, label_cols=[column, *ids], by_word=True, keeps_numbers=bool(names))
+    tables = tables_in(_as_records(source), reading, _tables, is_tagged_data)
+    sentences = [sentence for table in tables for sentence in _sentences_in(table, names, reading)]
     reading.finish()
-    _check_sentences(sentences, bool(names))
+    if not sentences:
+        raise FasthugsError("The source has no tagged words; give one with at least one sentence.")
+    blanks = [sentence.place(n) for sentence in sentences for n, word in enumerate(sentence.words) if not word]
+    if 2 * len(blanks) > sum(len(sentence.words) for sentence in sentences):  # one here and there may be a space
+        raise FasthugsError(f"{blanks[0]}: this word is empty, as most are; give the column of the words as text_col.")
+    if not names and all(re.fullmatch(r"-?\d+(\.0)?", tag) for sentence in sentences for tag in sentence.tags):
+        raise FasthugsError(
+            f"{sentences[0].place(0)}: the tags are numbers, which do not show where entities are; "
+            "give tag_names, their names in order, such as O B-PER I-PER."
+        )
     return sentences
 
 # %% ../../../nbs/jobs/tag/reading.ipynb #8b90248a
@@ -333,4 +320,4 @@ def cells_by_place(source: object, options: ReadOptions, column: Column) -> dict
     "The cell of another `column` in each line or record, under the name that `Sentence.place` gives it."
     reading = ReadingLog(options, label_cols=[column], by_word=True)
     tables = tables_in(_as_records(source), reading, _tables, is_tagged_data)
-    return {f"{table.place} {row.number}": row.tags for table in tables for row in _rows(table, reading)}
+    return {f"{table.place} {number}": cells[1] for table in tables for number, cells in _records_in(table, reading)}

@@ -218,10 +218,9 @@ class ColumnError(FasthugsError):
 
 def _nested_strings(table: Table, positions: Iterable[int]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
-    for position in positions:
-        for cell in table.column(position):
-            for path, text in () if isinstance(cell, str) else strings_in(cell, str(table.names[position])):
-                found.setdefault(path, []).append(text)
+    for name, cell in ((str(table.names[i]), cell) for i in positions for cell in table.column(i)):
+        for path, text in () if isinstance(cell, str) else strings_in(cell, name):
+            found.setdefault(path, []).append(text)
     return found
 
 
@@ -291,10 +290,6 @@ def _text_field(table: Table, positions: Sequence[int]) -> Field:
     )
 
 # %% ../../../nbs/text/reading/columns.ipynb #b45c0500
-class LabelledWords(ColumnError):
-    "A source has a label for each word, where each text should have one."
-
-
 def _fields(table: Table, reading: ReadingLog) -> list[Field]:
     "The field of the text, or the two of a pair, followed by those of any labels."
     texts, labels = [], [named_field(table, column, "label_col") for column in reading.label_cols]
@@ -304,17 +299,17 @@ def _fields(table: Table, reading: ReadingLog) -> list[Field]:
         if text == label:
             first, second = (getattr(one, "keyword", "") for one in (reading.options.text_col, column))
             raise ColumnError(
-                f"{first or 'text_col'} and {second or 'label_col'} both mean the column {table.names[text.position]!r} "
-                f"of {table.source}, which would show the model its answers; give two different columns."
+                f"{first or 'text_col'} and {second or 'label_col'} both mean the column {column!r} of {table.source}, "
+                "which would show the model its answers; give two different columns."
             )
     rest = [i for i in range(len(table.names)) if Field(i) not in labels]
     if labels and not texts:
         if all(str(cell).strip().isdigit() for i in rest for cell in table.column(i)):
             raise ColumnError(f"{table.source} has no text beside its labels; give text_col if numbers are its texts.")
-        label, *firsts = (next(iter(table.column(i)), None) for i in (labels[0].position, *rest))
+        first_label, *firsts = (next(iter(table.column(i)), None) for i in (labels[0].position, *rest))
         sizes = [len(cell) for cell in firsts if isinstance(cell, LISTS) and len(cell) > 2 and isinstance(cell[0], str)]
-        if isinstance(label, LISTS) and len(label) in sizes and max(map(wordiness, firsts)) < 2:
-            raise LabelledWords(table.source)
+        if isinstance(first_label, LISTS) and len(first_label) in sizes and max(map(wordiness, firsts)) < 2:
+            raise ColumnError(f"{table.source} has a tag for each word, and no label for a text; give it to a tagger.")
     return (texts or [_text_field(table, rest)]) + labels
 
 # %% ../../../nbs/text/reading/columns.ipynb #c8343e45

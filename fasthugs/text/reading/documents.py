@@ -9,6 +9,7 @@ __all__ = ['Document', 'MAX_DOCUMENT_CHARS', 'UNDECODED', 'Pair', 'too_long', 'a
 # %% ../../../nbs/text/reading/documents.ipynb #2b063bcd
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,6 +68,8 @@ def as_document(value: Any) -> Document:
     "A cell, or a pair of cells, as a document. Raises a `TypeError` with the reason if it cannot be one."
     if getattr(value, "ndim", 0) and not hasattr(value, "iloc"):  # an array or tensor, but not a table's row
         value = value.tolist()
+    if isinstance(value, PurePath):
+        raise Broken(f"the path {value} stands where a text should be (give paths as a list of their own)")
     if isinstance(value, Pair):
         return Pair(*map(as_text, value))
     if not isinstance(value, list | tuple):
@@ -140,30 +143,27 @@ class ReadingLog:
 
     def _document(self, value: object, place: str) -> Document | None:
         try:
-            document = as_document(value)
-            if max(map(len, texts_of(document)), default=len(document)) > MAX_DOCUMENT_CHARS:
-                raise too_long(place)
-            if not all(map(is_unicode, texts_of(document))):
+            texts = texts_of(document := as_document(value))
+            if not all(map(is_unicode, texts)):
                 raise Broken(UNDECODED)
         except Broken as fault:
             self.reject(place, str(fault))
             return None
-        cleaned = list(map(self._cleaned, texts_of(document)))
-        texts = [""] * len(cleaned) if None in cleaned else list(map(str, cleaned))
+        if max(map(len, texts), default=len(document)) > MAX_DOCUMENT_CHARS:
+            raise too_long(place)
+        texts = self._cleaned(texts)
         if not self.keeps_empty and not (any(map(str.strip, texts)) if texts else document):
             self.empty += 1
             return None
         return Pair(*texts) if len(texts) == 2 else texts[0] if texts else document
 
-    def _cleaned(self, text: str) -> str | None:
+    def _cleaned(self, texts: Sequence[Any]) -> list[str]:
         for rule in self.options.cleaners:
-            if text and (text := rule(text)) is None:  # type: ignore[assignment]
-                return None
-            if not isinstance(text, str):
-                raise FasthugsError(
-                    f"A cleaning rule returned a {type(text).__name__}; return a str, or None to drop the text."
-                )
-        return text
+            if None in (texts := [text and rule(text) for text in texts]):
+                return [""] * len(texts)
+            if wrong := [type(text).__name__ for text in texts if not isinstance(text, str)]:
+                raise FasthugsError(f"A cleaning rule returned a {wrong[0]}; return a str, or None to drop the text.")
+        return list(map(str, texts))
 
     def finish(self) -> None:
         "Warn of how many records were empty or broken."

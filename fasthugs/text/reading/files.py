@@ -14,6 +14,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO
@@ -83,7 +84,7 @@ def open_text(path: Path, encoding: str | None = None) -> IO[str]:
 def read_lines(path: Path, encoding: str | None = None, longest: int = MAX_DOCUMENT_CHARS) -> Iterator[tuple[int, str]]:
     "The file's lines with their numbers, each ending in LF. A line that is too long is refused before it fills memory."
     with open_text(path, encoding) as file:
-        for number, line in enumerate(iter(lambda: file.readline(longest + 2), ""), 1):
+        for number, line in enumerate(iter(partial(file.readline, longest + 2), ""), 1):
             if len(line) > longest + 1:
                 raise too_long(f"{path}, line {number}")
             line = line.rstrip("\r\n") + "\n" if line.endswith("\r\n") else line

@@ -24,19 +24,19 @@ from .json_layouts import json_tables, jsonl_tables
 from .tables import csv_tables, dialect_of, xlsx_tables
 
 # %% ../../../nbs/text/reading/formats.ipynb #d986e2d4
-def restored(value: object, feature: object, is_stored: bool = True) -> object:
-    "`value` with the name of each `ClassLabel` for its number and, if it is as Arrow stores it, its JSON parsed."
+def restored(value: object, feature: object) -> object:
+    "`value` with the name of each `ClassLabel` for its number, and its JSON parsed."
     feature = {"feature": feature[0]} if isinstance(feature, list) else feature  # as older releases write a list
     if not isinstance(feature, Mapping):
         return value
     if isinstance(value, int) and isinstance(names := feature.get("names"), list):
         return None if value < 0 else names[value] if value < len(names) else value
-    if isinstance(value, str) and is_stored and feature.get("_type") == "Json":
+    if isinstance(value, str) and feature.get("_type") == "Json":
         return json.loads(value)
     if isinstance(value, list):
-        return [restored(item, feature.get("feature"), is_stored) for item in value]
+        return [restored(item, feature.get("feature")) for item in value]
     if isinstance(value, dict):
-        return {key: restored(item, feature.get(key), is_stored) for key, item in value.items()}
+        return {key: restored(item, feature.get(key)) for key, item in value.items()}
     return value
 
 # %% ../../../nbs/text/reading/formats.ipynb #0ecf3a8c
@@ -190,7 +190,7 @@ _NEVER_DATA = {
     r"\{\\rtf": "rich text (RTF); save it as plain text",
 }
 # An object, or an array of objects or strings, whose first line ends as JSON's do, or is very long.
-_JSON = re.compile(r'\s*(?=.*[][{},] *(\r|\n|$)|.{1000})(\[?\s*\{\s*"[^"\n]*"\s*:|\[\s*"([^"\\\n]|\\.)*"\s*,\s*")')
+_JSON = re.compile(r'\s*+(?=.*[][{},] *(\r|\n|$)|.{1000})(\[?\s*\{\s*"[^"\n]*"\s*:|\[\s*"([^"\\\n]|\\.)*"\s*,\s*")')
 
 
 def start_of(path: Path) -> str:

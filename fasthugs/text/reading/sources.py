@@ -25,7 +25,7 @@ from ..options import Column, ReadOptions
 from .columns import SAMPLE_ROWS, Table, record_table, values_in
 from .documents import Document, Numbered, ReadingLog
 from .files import expand, file_format, find_files, is_data_file, reading_from
-from .formats import arrow_tables, read_file, restored
+from .formats import arrow_tables, read_file
 
 # %% ../../../nbs/text/reading/sources.ipynb #718040b3
 @dataclass(frozen=True)
@@ -87,14 +87,6 @@ def _is_a(source: object, module: str, name: str) -> bool:
     return isinstance(source, getattr(sys.modules.get(module), name, ()))
 
 
-def _not_a_path(item: object) -> object:
-    if isinstance(item, os.PathLike):
-        raise FasthugsError(
-            f"The path {item} stands where a text should be; give paths as a list of their own, or use from_files."
-        )
-    return item
-
-
 def _frame_table(frame: Any) -> Table:
     def select(positions: Sequence[int]) -> Numbered:
         return enumerate(zip(*(frame.iloc[:, i] for i in positions if len(frame))), 1)
@@ -105,11 +97,8 @@ def _frame_table(frame: Any) -> Table:
 def _object_tables(source: Any, reading: ReadingLog) -> Iterable[Table]:
     if _is_a(source, "pandas", "DataFrame"):
         return [_frame_table(source)]
-    if _is_a(source, "datasets", "Dataset"):
+    if _is_a(source, "datasets", "Dataset") or (_is_a(source, "datasets", "IterableDataset") and source.features):
         return arrow_tables(source.with_format("arrow").iter(1000), "the dataset", reading, source.features.to_dict())
-    if _is_a(source, "datasets", "IterableDataset") and source.features and not reading.keeps_numbers:
-        features = source.features.to_dict()
-        source = (restored(record, features, is_stored=False) for record in source)
     if isinstance(source, pa.Table):
         return arrow_tables(source.to_batches(), "the table", reading)
     if isinstance(source, Mapping):
@@ -118,7 +107,7 @@ def _object_tables(source: Any, reading: ReadingLog) -> Iterable[Table]:
         raise FasthugsError(
             f"The source is a single {type(source).__name__}; give a list of texts, a DataFrame, a dataset or paths."
         )
-    return [record_table(enumerate(map(_not_a_path, source), 1), "the source", "item")]
+    return [record_table(enumerate(source, 1), "the source", "item")]
 
 # %% ../../../nbs/text/reading/sources.ipynb #7ad2c677
 def _guarded(file: Path, read: Callable[..., Iterable], *args: object) -> Iterator:

@@ -90,20 +90,16 @@ def _is_header(first: Cells, below: Sequence[Cells], reading: ReadingLog) -> boo
     if is_counted or (has_text_name(first, reading) and not has_sentence):
         return True
     signs = {_stands_out(*column) for column in columns}
-    if False in signs:  # which two signs of a header outweigh
-        return is_named if is_named == (True in signs) else None
+    if False in signs:  # a sign of a record: both signs of a header outweigh it, and one leaves it open
+        return None if is_named != (True in signs) else is_named
     if True in signs:
         return True
     if any(name[-1] in "?？" and 2 * sum(cell[-1] in "?？" for cell in cells) < len(cells) for name, cells in columns):
         return None  # a survey's questions are sentences, and names all the same
     by_position = any(str(column).isdecimal() for column in (*reading.options.columns, *reading.label_cols))
-    above_prose = (
-        len(first) > 1 and words < 2 and any(min(map(wordiness, cells), default=0) >= 2 for _, cells in columns)
-    )
-    above_labels = (
-        words < 4 and not has_sentence and any(0 < 10 * len(set(cells)) <= len(cells) for _, cells in columns)
-    )
-    if is_named or ((above_prose or above_labels) and not by_position):
+    above_prose = len(first) > 1 and any(cells and min(map(wordiness, cells)) >= 2 for _, cells in columns)
+    above_labels = not has_sentence and any(0 < 10 * len(set(cells)) <= len(cells) for _, cells in columns)
+    if is_named or (not by_position and ((above_prose and words < 2) or (above_labels and words < 4))):
         return True
     return False if has_sentence else None
 
@@ -121,10 +117,12 @@ def grid_table(names: Cells, rows: Numbered, source: str, unit: str, reading: Re
     errors = () if reading.by_word else SPREADSHEET_ERRORS
 
     def select(positions: Sequence[int]) -> Numbered:
-        last = max(positions)
+        last, is_whole = max(positions), list(positions) == list(range(width)) and not errors
         for number, cells in rows:
             if isinstance(cells, Broken):
                 yield number, [cells] * len(positions)
+            elif is_whole and len(cells) == width:  # nearly every line of a CoNLL file
+                yield number, cells
             elif not "".join(cells).strip():
                 if reading.by_word or (reading.keeps_empty and (width == 1 or len(cells) > 1)):
                     yield number, [""] * len(positions)
@@ -143,7 +141,7 @@ def _table_of(rows: Numbered, source: str, unit: str, reading: ReadingLog) -> Ta
     head = dict(islice(((i, row) for i, row in enumerate(ahead) if filled(row[1])), SAMPLE_ROWS))
     if not head:
         return grid_table(range(1), rows, source, unit, reading)
-    grid = [head[i][1] if i in head else [] for i in range(max(head) + 1)]
+    grid: list[Cells] = [head[i][1] if i in head else [] for i in range(max(head) + 1)]
     top = top_of(grid, reading)
     if reading.options.header and not names_a_column(grid[top], reading):
         top = min(head)
@@ -166,7 +164,9 @@ def _sheets(path: Path) -> dict[str, list[list[str]]]:
     from openpyxl.utils.escape import unescape
 
     def text(cell: object) -> str:
-        return "#N/A" if cell != cell else unescape(str(cell)).replace("\r\n", "\n")  # pandas gives NaN for any error
+        if isinstance(cell, str):
+            return (unescape(cell) if "_x" in cell else cell).replace("\r\n", "\n")
+        return "#N/A" if cell != cell else str(cell)  # pandas gives NaN for any error
 
     with open_bytes(path) as file:
         options = {"header": None, "dtype": object, "na_filter": False, "nrows": 1 << 20}  # as many as Excel has
