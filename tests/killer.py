@@ -13,7 +13,7 @@ from transformers import BertForMaskedLM, BertTokenizer  # noqa: F401
 
 from fasthugs.cli import commands  # noqa: F401
 from fasthugs.cli.main import main
-from fasthugs.runs import checkpoints, snapshot
+from fasthugs.runs import checkpoints
 from fasthugs.runs.reports import records as log_files
 from fasthugs.train.optimizer import AdamW
 
@@ -49,7 +49,7 @@ def start(out, *trap):
 TRAPS = [
     (AdamW, "step", 2),  # before any checkpoint
     (AdamW, "step", 8),
-    (snapshot, "save_file", 3),  # between the files of a checkpoint
+    (checkpoints, "save_file", 3),  # between the files of a checkpoint
     (Path, "rename", 1),  # as a checkpoint appears
     (checkpoints.shutil, "rmtree", 5),  # while old ones are pruned
     (log_files.MetricsFile, "write", 2),  # with the log ahead of the checkpoint

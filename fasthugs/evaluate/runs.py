@@ -8,18 +8,17 @@ __all__ = ['compare_runs']
 # %% ../../nbs/evaluate/runs.ipynb #388ebcc4
 import os
 from collections.abc import Mapping, Sequence
-from itertools import zip_longest
 from pathlib import Path
 
 import pandas as pd
 from fastcore.imports import in_notebook
 
-from fasthugs.errors import FasthugsError, MissingFileError, printable, warn
-from fasthugs.folders import PathLike, check_not_input, check_writable, marker, replace_file, writing_to
-from fasthugs.hub import checkpoint_at, last_export, saved_settings
-from fasthugs.probes.options import PROBE_FIGURES
-from fasthugs.runs.checkpoints import CheckpointFolder
-from fasthugs.runs.reports.records import CREATOR, Curve, Record, curves_of, picture, read_metrics, validation_at
+from ..errors import FasthugsError, MissingFileError, printable, warn
+from ..folders import PathLike, check_not_input, check_writable, marker, replace_file, writing_to
+from ..hub import checkpoint_at, last_export, saved_settings
+from ..probes.options import PROBE_FIGURES
+from ..runs.checkpoints import CheckpointFolder
+from ..runs.reports.records import CREATOR, Curve, Record, curves_of, picture, read_metrics, validation_at
 
 # %% ../../nbs/evaluate/runs.ipynb #b99a5b53
 def _run_folders(runs: PathLike | Sequence[PathLike]) -> list[Path]:
@@ -108,7 +107,7 @@ def compared(runs: PathLike | Sequence[PathLike], plot: PathLike | None) -> tupl
     elif in_notebook():
         from IPython.display import Image, display
 
-        display(Image(picture(_curves(logs), "png"), width=680))
+        display(Image(picture(_curves(logs)), width=680))
     results = pd.DataFrame(map(_results, folders, logs.values()), list(logs))
     return results.astype({"validated_step": "Int64"}), _differing_settings(folders)
 
@@ -120,14 +119,14 @@ def side_by_side(results: pd.DataFrame, settings: pd.DataFrame) -> str:
         is_fraction = name.startswith(("valid_", "start_", *PROBE_FIGURES))
         return "-" if pd.isna(value) else format(value, ",.4f" if is_fraction else ",.0f")
 
-    rows = [["", *results.index], *([name, *(figure(name, value) for value in results[name])] for name in results)]
+    lines = {name: [figure(name, value) for value in results[name]] for name in results}
     if len(settings.columns):
-        rows += [[], ["settings that differ"]]
-        rows += [[name, *("-" if value is None else value for value in settings[name])] for name in settings]
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip_longest(*cells, fillvalue=""))
-    lines = ("  ".join([*(name.ljust(first) for name in row[:1]), *map(str.rjust, row[1:], widths)]) for row in cells)
-    return "\n".join(line.rstrip() for line in lines)
+        lines |= dict.fromkeys(["", "settings that differ"], [""] * len(results))
+        lines |= {
+            name: ["-" if value is None else printable(str(value)) for value in settings[name]] for name in settings
+        }
+    table = pd.DataFrame(lines.values(), map(printable, lines), map(printable, results.index))
+    return "\n".join(line.rstrip() for line in table.to_string().splitlines())
 
 # %% ../../nbs/evaluate/runs.ipynb #1c26d160
 def compare_runs(

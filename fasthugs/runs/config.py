@@ -6,10 +6,14 @@
 __all__ = ['resolved_config', 'config_text']
 
 # %% ../../nbs/runs/config.ipynb #9196eaa7
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 from functools import partial
 
 import yaml
+from fastai.callback.core import Callback, TrainEvalCallback
+from fastai.learner import Recorder
 
 from ..data.dataloaders import options_of
 from ..errors import FasthugsError
@@ -17,18 +21,22 @@ from ..hub import located
 from ..model.origin import weights_sample
 from ..model.presets import preset_named
 from ..options import CONFIG_FORMAT, names
+from ..probes.chosen import PROBES
+from .identity import batching_of
 from .settings import RunSettings
+from .validation import watched_sources
 from ..text.storage.cache import origin_of
 from ..text.vocabulary.vocab import Vocab
 from ..train.learner import ObjectiveLearner
 
 # %% ../../nbs/runs/config.ipynb #88e9b7f4
+Config = dict[str, object]
 EARLIER_TRAINING = "earlier training"
 
 
-def is_plain(value: object) -> bool:
+def _is_plain(value: object) -> bool:
     "Whether a flag could have given `value`."
-    return all(map(is_plain, value)) if isinstance(value, list) else isinstance(value, str | int | float | None)
+    return all(map(_is_plain, value)) if isinstance(value, list) else isinstance(value, str | int | float | None)
 
 # %% ../../nbs/runs/config.ipynb #c695a6d0
 def _is_as_named(vocab: Vocab) -> bool:
@@ -43,7 +51,7 @@ def _as_builtin(value: object) -> object:
     return float(value) if isinstance(value, float) else value.item() if hasattr(value, "item") else value
 
 # %% ../../nbs/runs/config.ipynb #a976e5db
-def _given_in_python(learn: ObjectiveLearner) -> list[str]:
+def _given_in_python(learn: ObjectiveLearner, cbs: Iterable[Callback] = ()) -> list[str]:
     "The names of the things that affect the weights and that no flag can express."
 
     def is_ours(value: object) -> bool:
@@ -58,11 +66,12 @@ def _given_in_python(learn: ObjectiveLearner) -> list[str]:
         "loss_func": not is_ours(learn.loss_func),
         "opt_func": not is_ours(learn.opt_func),
         "splitter": not is_ours(learn.splitter),
+        "callbacks": not all(is_ours(cb) or isinstance(cb, TrainEvalCallback | Recorder) for cb in cbs),
     }
     return [name for name, is_given in found.items() if is_given]
 
 # %% ../../nbs/runs/config.ipynb #d4e1a963
-def _hub_entries(config: dict) -> dict[str, object]:
+def _hub_entries(config: dict) -> Config:
     "The keys that name a Hub dataset, if the data came from one."
     if not (data := config["data"]) or not (origin := origin_of(data[-1])):
         return {}
@@ -74,20 +83,12 @@ def _hub_entries(config: dict) -> dict[str, object]:
     return entries
 
 # %% ../../nbs/runs/config.ipynb #5126531c
-def resolved_config(learn: ObjectiveLearner, settings: RunSettings) -> dict[str, object]:
+def resolved_config(learn: ObjectiveLearner, settings: RunSettings, cbs: Iterable[Callback] = ()) -> Config:
     "Every setting of a run as it turned out. One that was given in Python has a value that is not plain."
     dl, origin, options = learn.dls.train, learn.model.origin, options_of(learn.dls)
-    data = {name: getattr(options, name) for name in names(options)}
-    data |= dict(zip(("text_col", "pair_col"), map(str, options.columns)))
-    data |= {
-        "bs": None if dl.max_tokens else dl.bs,
-        "max_tokens": dl.max_tokens,
-        "max_seq_len": dl.max_seq_len,
-        "seed": dl.seed,
-        "rules": options.cleaners or None,
-    }
-    data |= dl.config_entries(options)
-    model = {
+    config = {
+        "command": learn.objective.command,
+        "data": getattr(learn.dls, "sources", None),
         "model": origin.name if preset_named(origin.name) else located(origin.name),
         "scratch": not origin.pretrained,
         "recipe": origin.recipe,
@@ -96,37 +97,35 @@ def resolved_config(learn: ObjectiveLearner, settings: RunSettings) -> dict[str,
         "lora": learn.model.lora,
         "revision": origin.revision,
         "trust_remote_code": dl.vocab.hub.trust_remote_code,
-    }
-    config = {
-        "command": learn.objective.command,
-        "data": getattr(learn.dls, "sources", None),
-        **model,
         **learn.objective.config_entries(),
         "tokenizer": located(dl.vocab.name) if _is_as_named(dl.vocab) else None,
-        **data,
+        **{name: getattr(options, name) for name in names(options)},
+        **dict(zip(("text_col", "pair_col"), map(str, options.columns))),
+        **batching_of(dl),
+        "rules": options.cleaners or None,
+        **dl.config_entries(options),
         **vars(settings),
         "overwrite": None,  # a permission for one start
     }
+    for name in PROBES:
+        if isinstance(config[name], str | os.PathLike):
+            config[name] = os.path.abspath(os.path.expanduser(config[name]))
+    if not isinstance(settings.watch, Mapping):
+        config["watch"] = list(watched_sources(settings.watch).values()) or None
     for side in ("valid", "test"):
         is_named = getattr(getattr(dl.dataset, "documents", None), side, None)
         if is_named and not config.get(side) and not (side == "valid" and learn.dls.is_in_parts):
             config[side] = ...
-    config |= _hub_entries(config)
-    config |= dict.fromkeys(_given_in_python(learn), ...)
+    config |= _hub_entries(config) | dict.fromkeys(_given_in_python(learn, cbs), ...)
     return {name: _as_builtin(value) for name, value in config.items()}
 
 # %% ../../nbs/runs/config.ipynb #3fa842df
-def config_text(config: dict[str, object]) -> str:
+def config_text(config: Config) -> str:
     "`config` as YAML, without the settings that are None, under a comment on whether it repeats the run."
     command = (config := dict(config)).pop("command", "pretrain")
-    plain = {name: value for name, value in config.items() if value is not None and is_plain(value)}
-    in_code = [
-        name
-        for name, value in config.items()
-        if not is_plain(value) or (value is None and name in ("data", "model", "tokenizer"))
-    ]
+    plain = {name: value for name, value in config.items() if value is not None and _is_plain(value)}
+    needed = [name for name, value in config.items() if value is not None or name in ("data", "model", "tokenizer")]
     comment = f"# Repeat this run with: fasthugs {command} --config config.yml --out NEW_FOLDER\n"
-    if in_code:
-        comment = "# This file alone does not repeat the run.\n"
-        comment += f"# Given in Python, and so missing here: {', '.join(in_code)}\n"
+    if in_code := ", ".join(name for name in needed if name not in plain):
+        comment = f"# This file alone does not repeat the run.\n# Given in Python, and so missing here: {in_code}\n"
     return comment + yaml.safe_dump({"format": CONFIG_FORMAT, **plain}, sort_keys=False, allow_unicode=True)

@@ -27,7 +27,7 @@ from helpers import (
 from fasthugs.devices.choice import Peak
 from fasthugs.lm import FasthugsError, MLMDataLoaders, TaggerDataLoaders, launch, mlm_learner, tagger_learner
 from fasthugs.runs.planning import dry_run as timing
-from fasthugs.runs.planning import finding
+from fasthugs.runs.planning import trial
 from fasthugs.runs.planning.dry_run import dry_run
 
 
@@ -186,9 +186,9 @@ def test_auto_never_tries_what_would_get_it_killed(tok, monkeypatch):
     learn.objective.register_forward_pre_hook(
         lambda _, arguments: setattr(peak, "bytes", max(peak.bytes, arguments[1].ids.numel() * 10**6))
     )
-    monkeypatch.setattr(finding, "watching_memory", lambda device: nullcontext(peak))
-    monkeypatch.setattr(finding, "used_memory", lambda device: 0)
-    monkeypatch.setattr(finding, "free_memory", lambda device: 500 * 10**6)
+    monkeypatch.setattr(trial, "watching_memory", lambda device: nullcontext(peak))
+    monkeypatch.setattr(trial, "used_memory", lambda device: 0)
+    monkeypatch.setattr(trial, "free_memory", lambda device: 500 * 10**6)
     learn.pretrain("run", steps=2)
     assert 300 < config("run")["max_tokens"] <= peak.bytes / 10**6 <= 425
 

@@ -24,7 +24,7 @@ from fasthugs.lm import (
     TokenAccumulation,
     mlm_learner,
 )
-from fasthugs.runs import snapshot
+from fasthugs.runs import checkpoints as saving
 
 TIMINGS = ("tokens_per_second", "data_wait", "elapsed", "time_left")
 
@@ -168,7 +168,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tok, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(FasthugsError, match="No space left.*free some space"):
         tiny_learner(tok).pretrain(
-            "run", steps=9, save_every=3, keep=1, cbs=At(5, lambda _: patch.setattr(snapshot, "save_file", no_space))
+            "run", steps=9, save_every=3, keep=1, cbs=At(5, lambda _: patch.setattr(saving, "save_file", no_space))
         )
     assert checkpoints("run") == [3]
     watch = Watch()

@@ -144,6 +144,6 @@ mlm_learner(dls).pretrain("run", steps=4, eval_every=2, watch={news!r}, cbs=Show
     [table], [_] = ([o.data[kind] for o in outputs if kind in o.get("data", {})] for kind in ("text/html", "image/png"))
     printed = "".join(output.get("text", "") for output in outputs)
     assert "valid_loss" not in printed and "shadowing" not in printed
-    assert "<th>valid_loss_news</th>" in table and table.count("<tr>") == 4
+    assert "<th>valid_loss_news</th>" in table and table.count("</tr>") == 4
     assert f"<td>{logged('run')[-1]['valid_loss']:.6f}</td>" in table
     assert outputs[-1].data["text/plain"].startswith("Finished (steps): 4 steps")

@@ -14,32 +14,30 @@ import zlib
 from bisect import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryFile, gettempdir
+from tempfile import TemporaryDirectory, TemporaryFile
 from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from fastai.callback.core import Callback, CancelFitException
+from fastai.callback.core import CancelFitException
 from fastai.data.core import DataLoaders
-from fastcore.foundation import L
+from torch import Tensor
 
 from ...data.dataloaders import options_of
-from ...data.loader import ShuffledSortedDL, own_loader
-from ...devices.choice import choose_device, watching_memory
+from ...data.loader import ShuffledSortedDL
+from ...devices.choice import watching_memory
 from ...devices.hogwild import Hogwild
 from ...errors import FasthugsError, FasthugsWarning
-from ...folders import PathLike, check_ours, writing_to
-from ...options import from_keywords, takes
+from ...folders import PathLike, writing_to
+from ...options import from_keywords
 from ...probes.chosen import means
-from ..folder import check_model_is_safe
-from .trial import left_as_it_was, row_lengths, stepping, with_batches
-from ..run import resolved_settings
-from ..seen import hold_apart
+from ..checkpoints import distinct_weights, pack
+from .trial import left_as_it_was, row_lengths, trying, with_batches
+from ..run import Run
 from ..settings import RunSettings
-from ..snapshot import distinct_weights
-from ..validation import watched_loaders, watched_probes, watched_sources
 from ...text.reading.documents import Pair, ReadingLog, texts_of
 from ...text.reading.sources import Paths, matches_in, read_source
 from ...text.storage.report import report_on
@@ -66,9 +64,9 @@ class Batches:
         self.padded = np.diff(starts, append=len(lengths)) * lengths[order.bands[band]].astype(np.int64)
         self.weights = self.tokens + self.tokens.mean() / 4  # even the smallest batch costs something
 
-    def rows(self, chosen: Sequence[int]) -> list[np.ndarray]:
-        "The rows of each chosen batch."
-        return [self.order[self.positions[index]] for index in chosen]
+    def rows(self, chosen: Sequence[int], ranks: int = 1) -> list[np.ndarray]:
+        "The rows of each chosen batch, once for each of the `ranks`, so that all time the same work."
+        return [self.order[self.positions[index]] for index in chosen for _ in range(ranks)]
 
     def sample(self, rounds: int) -> list[int]:
         "The indices of `ROUND` batches for each round. Every round picks other batches, if there are enough."
@@ -81,74 +79,55 @@ class Batches:
         return float(self.weights.sum() * np.mean(np.array(seconds) / self.weights[list(chosen)]))
 
 # %% ../../../nbs/runs/planning/dry_run.ipynb #1b6c4733
-def _now(device: torch.device) -> float:
-    if device.type in ("cuda", "mps"):
-        getattr(torch, device.type).synchronize()
-    return perf_counter()
-
-
-class _Stopwatch(LoopCallback):
-    "Times each batch with its loading, and each optimizer step. Ends the fit once it has `enough` seconds."
-
-    order = Order.LOG
-
-    def __init__(self, warm_up: int = 0, most: int = 0, enough: float = np.inf) -> None:
-        self.warm_up, self.most, self.enough = warm_up, most, enough
-        self.batches: list[float] = []
-        self.steps: list[float] = []
-
-    def before_train(self) -> None:
-        self.began = _now(self.learn.device)
-        self.computed: float | None = None
-
-    before_validate = before_train
-
-    def after_backward(self) -> None:
-        self.computed = _now(self.learn.device)
-
-    def after_batch(self) -> None:
-        learn, now = self.learn, _now(self.learn.device)
-        computed = self.computed if self.computed is not None and learn.live.between_steps else now
-        self.batches.append(computed - self.began)
-        if learn.training and learn.live.between_steps:
-            self.steps.append(now - computed)
-        self.began, self.computed = now, None
-        timed = self.batches[self.warm_up :]
-        if not learn.training or not timed or len(timed) % ROUND:
-            return
-        if len(timed) == self.most or learn.ranks.total(sum(timed))[0] >= self.enough * learn.ranks.size:
-            raise CancelFitException
+def _validation_seconds(learn: ObjectiveLearner, dl: ShuffledSortedDL) -> float:
+    batches, chosen = Batches(dl), np.linspace(0, len(dl) - 1, min(len(dl), 2 * ROUND)).astype(int).tolist()
+    warm_up, sample = (with_batches(dl, batches.rows(some, learn.ranks.size)) for some in ([0], chosen))
+    learn.measure(warm_up)
+    began = perf_counter()
+    learn.measure(sample)
+    whole = (perf_counter() - began) * batches.weights.sum() / batches.weights[chosen].sum()
+    return float(whole) / min(learn.ranks.size, len(dl))
 
 # %% ../../../nbs/runs/planning/dry_run.ipynb #b957f6c0
 _ROUNDS, _ENOUGH_SECONDS = 12, 3.0
 
 
-def _on_each_rank(learn: ObjectiveLearner, batches: list[np.ndarray]) -> list[np.ndarray]:
-    "Each batch once for every rank, so that all ranks time the same work."
-    return [rows for rows in batches for _ in range(learn.ranks.size)]
+class _Stopwatch(LoopCallback):
+    "Times each batch with its loading, and each optimizer step. Once it has enough, it times the `held_out` loaders."
 
+    order, run_valid = Order.LOG, False
 
-def _validation_seconds(learn: ObjectiveLearner, dl: ShuffledSortedDL) -> float:
-    batches, watch = Batches(dl), _Stopwatch()
-    is_short = len(dl) <= 2 * ROUND
-    chosen = list(range(len(dl))) if is_short else batches.sample(2)
-    learn.measure(with_batches(dl, _on_each_rank(learn, batches.rows([0, *chosen]))), watch)  # one to warm up
-    whole = sum(watch.batches[1:]) if is_short else batches.whole(chosen, watch.batches[1:])
-    return whole / min(learn.ranks.size, len(dl))
+    def __init__(self, warm_up: int, held_out: Sequence[ShuffledSortedDL]) -> None:
+        self.warm_up, self.held_out = warm_up, held_out
+        self.batches: list[float] = []
+        self.steps: list[float] = []
 
+    def _now(self) -> float:
+        if (kind := self.learn.device.type) in ("cuda", "mps"):
+            getattr(torch, kind).synchronize()
+        return perf_counter()
 
-class _Validations(LoopCallback):
-    "Times a validation on each of `loaders`, while the fit's precision still holds."
+    def before_train(self) -> None:
+        self.began = self.computed = self._now()
 
-    def __init__(self, loaders: Sequence[ShuffledSortedDL]) -> None:
-        self.loaders, self.seconds = loaders, 0.0
+    def after_backward(self) -> None:
+        self.computed = self._now()
 
-    def after_cancel_fit(self) -> None:
-        with self.learn.removed_cbs([cb for cb in self.learn.cbs if isinstance(cb, _Stopwatch)]):
-            self.seconds = sum(_validation_seconds(self.learn, dl) for dl in self.loaders if len(dl))
+    def after_batch(self) -> None:
+        learn, now = self.learn, self._now()
+        has_stepped_here = learn.live.between_steps and self.computed > self.began  # Hogwild's workers step elsewhere
+        computed = self.computed if has_stepped_here else now
+        self.batches.append(computed - self.began)
+        self.steps += [now - computed] if learn.live.between_steps else []
+        self.began, timed = now, self.batches[self.warm_up :]
+        if not timed or len(timed) % ROUND:
+            return
+        if len(timed) == _ROUNDS * ROUND or learn.ranks.total(sum(timed))[0] >= _ENOUGH_SECONDS * learn.ranks.size:
+            self.validation = sum(_validation_seconds(learn, dl) for dl in self.held_out if len(dl))
+            raise CancelFitException
 
 # %% ../../../nbs/runs/planning/dry_run.ipynb #511fe884
-@dataclass(frozen=True)
+@dataclass
 class Costs:
     "What the parts of a run take, in seconds unless the name says otherwise."
 
@@ -167,28 +146,19 @@ def measured_costs(learn: ObjectiveLearner, settings: RunSettings, held_out: Seq
     accumulates = settings.accumulate != 1 or bool(settings.accumulate_tokens)
     warm_up = [len(batches.tokens) - 1] * (1 + 2 * accumulates) + largest + sample[: ROUND * compiles]
     warm_up += largest[1:] * accumulates  # so that it, too, meets gradients that are waiting
-    rows = _on_each_rank(learn, batches.rows([*warm_up, *sample]))
-    watch, validations = _Stopwatch(len(warm_up), len(sample), _ENOUGH_SECONDS), _Validations(held_out)
-    cbs: list[Callback] = [SafeStep(settings.clip), Schedule(), watch, validations]
-    cbs += [Hogwild(settings.hogwild)] if settings.hogwild else []
-    with (
-        watching_memory(learn.device) as peak,
-        stepping(learn, replace(settings, accumulate=1 + accumulates, accumulate_tokens=None), rows),
-    ):
+    rows, watch = batches.rows([*warm_up, *sample], learn.ranks.size), _Stopwatch(len(warm_up), held_out)
+    cbs = [SafeStep(settings.clip), Schedule(), watch, *([Hogwild(settings.hogwild)] if settings.hogwild else [])]
+    moments: dict[str, Tensor] = {}
+    settings = replace(settings, accumulate=1 + accumulates, accumulate_tokens=None)
+    with watching_memory(learn.device) as peak, trying(learn, settings, rows):
         learn.fit(1, settings.lr, settings.wd, cbs)
+        pack(learn.opt.state_dict(), moments)
     timed = watch.batches[len(warm_up) :]
     one_pass, step = batches.whole(sample[: len(timed)], timed), float(np.mean(watch.steps[1:]))
     usual = one_pass * batches.weights[warm_up].sum() / batches.weights.sum() + step
     start = max(float(sum(watch.batches[: len(warm_up)]) + watch.steps[0] - usual), 0)
-    state = _tensor_bytes(learn.opt.state_dict())
-    return Costs(start, one_pass / learn.ranks.size, step, validations.seconds, peak.bytes, state)
-
-
-def _tensor_bytes(tree: object) -> int:
-    if isinstance(tree, torch.Tensor):
-        return tree.nbytes
-    parts = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list | tuple | L) else ()
-    return sum(map(_tensor_bytes, parts))
+    optimizer_bytes = sum(moment.nbytes for moment in moments.values())
+    return Costs(start, one_pass / learn.ranks.size, step, watch.validation, peak.bytes, optimizer_bytes)
 
 # %% ../../../nbs/runs/planning/dry_run.ipynb #92c4dfd7
 _PROBE_BYTES, _FILES_IN_A_CHECKPOINT = 64 << 20, 8  # counting its folders, and those that are synced twice
@@ -297,14 +267,10 @@ _CLOSING_SECONDS = 0.5  # the plot, the card and the tokenizer
 
 
 class _Forecast(NamedTuple):
-    training: float
+    seconds: float  # in all
     validating: float
     saving: float
     checkpoints: int
-
-    @property
-    def seconds(self) -> float:
-        return self.training + self.validating + self.saving
 
 
 def _forecast(steps: int, per_pass: int, settings: RunSettings, costs: Costs, checkpoint: float) -> _Forecast:
@@ -317,52 +283,40 @@ def _forecast(steps: int, per_pass: int, settings: RunSettings, costs: Costs, ch
     saves -= before_last // math.lcm(validate_every, save_every)
     if settings.save_minutes:
         saves *= 1 + int((training + validating) / saves / (60 * settings.save_minutes))
-    return _Forecast(training, validating, (saves + 1 / 3) * checkpoint + _CLOSING_SECONDS, saves)
-
-# %% ../../../nbs/runs/planning/dry_run.ipynb #d3a862c7
-def _probing_seconds(learn: ObjectiveLearner, settings: RunSettings) -> float:
-    if not (probes := watched_probes(learn, settings)):
-        return 0.0
-    began = perf_counter()
-    means(learn.model, probes)
-    return perf_counter() - began
+    saving = (saves + 1 / 3) * checkpoint + _CLOSING_SECONDS
+    return _Forecast(training + validating + saving, validating, saving, saves)
 
 # %% ../../../nbs/runs/planning/dry_run.ipynb #6e8f2af1
-def _report(learn: ObjectiveLearner, settings: RunSettings, folder: Path | None) -> DryRunReport:
-    watched = watched_loaders(learn, watched_sources(settings.watch))
-    hold_apart(learn, watched.values(), None)
+def _report(run: Run, has_folder: bool) -> DryRunReport:
+    learn, settings = run.learn, run.settings
     remarks, batches = remarks_on(learn.dls), Batches(learn.dls.train)
-    costs = measured_costs(learn, settings, [learn.dls.valid, *watched.values()])
-    costs = replace(costs, validation=costs.validation + _probing_seconds(learn, settings))
+    costs = measured_costs(learn, settings, [learn.dls.valid, *run.watched.values()])
+    if run.probes:
+        began = perf_counter()
+        means(learn.model, run.probes)
+        costs.validation += perf_counter() - began
     weights = sum(weight.nbytes for weight in distinct_weights(learn.model).values())
-    fixed = sum(p.nbytes for name, p in learn.hf_model.named_parameters() if name in learn.model.fixed)
-    size = weights - fixed + costs.optimizer_bytes
-    place = (folder or Path(gettempdir())).absolute()
-    place = next(path for path in (place, *place.parents) if path.exists())
+    size = sum(p.nbytes for p in learn.model.free_parameters()) + costs.optimizer_bytes
+    place = next(path for path in (run.folder, *run.folder.absolute().parents) if path.exists())
     checkpoint, free = learn.ranks.lead(lambda: (writing_seconds(size, place), shutil.disk_usage(place).free))
-    per_pass = _steps_in_a_pass(batches, settings, learn.ranks.size)
-
-    def forecast(steps: int) -> _Forecast:
-        return _forecast(steps, per_pass, settings, costs, checkpoint)
-
+    per_pass, limit = _steps_in_a_pass(batches, settings, learn.ranks.size), settings.time_limit
+    forecast = partial(_forecast, per_pass=per_pass, settings=settings, costs=costs, checkpoint=checkpoint)
     lengths = list(filter(None, (settings.steps, per_pass * (settings.epochs or 0))))
-    limit = settings.time_limit
     steps = min(lengths) if lengths else max(bisect(range(1, 10**12), limit, key=lambda n: forecast(n).seconds), 1)
     time = forecast(steps)
     disk = size * min(time.checkpoints, settings.keep + 1 + bool(costs.validation)) + weights  # one is being written
     if lengths and limit and limit < time.seconds:
         starts = math.ceil(time.seconds / limit)
         remarks.append(f"The run will pause at its time_limit, so you will have to start it {starts:,} times in all.")
-    if folder and disk > free:
+    if has_folder and disk > free:
         remarks.append(f"{place} has only {_in_bytes(free)} free; lower keep, or choose another disk.")
-    held_for_the_trial = weights * (learn.device.type == "cpu")
     return DryRunReport(
         tokens=round(int(batches.tokens.sum()) * steps / per_pass),
         steps=steps,
         passes=steps / per_pass,
         trainable_parameters=sum(p.numel() for p in learn.model.parameters() if p.requires_grad),
         parameters=sum(p.numel() for p in learn.model.parameters()),
-        peak_memory=costs.peak_bytes - held_for_the_trial,
+        peak_memory=costs.peak_bytes - weights * (learn.device.type == "cpu"),  # the trial's own copy
         disk=disk,
         seconds=time.seconds,
         validation_seconds=time.validating,
@@ -374,21 +328,14 @@ def _report(learn: ObjectiveLearner, settings: RunSettings, folder: Path | None)
     )
 
 # %% ../../../nbs/runs/planning/dry_run.ipynb #bdc40309
-@takes(RunSettings)
 def dry_run(learn: ObjectiveLearner, out: PathLike | None = None, **kwargs: object) -> DryRunReport:
-    """Print and return what `learn.fit_run(out, ...)` would take. Nothing is written, and `learn` stays as it is.
-
-    >>> dry_run(learn, epochs=3).seconds
-    """
-    settings, folder = from_keywords(RunSettings, kwargs), None if out is None else check_ours(out, "run")
-    if not len(own_loader(learn.dls.train, "A run")):
-        raise FasthugsError("The training set is empty; give more documents, or a smaller validation set.")
-    if folder and not settings.overwrite:
-        learn.ranks.lead(lambda: check_model_is_safe(folder))
-    with left_as_it_was(learn):
-        if settings.device != "auto":
-            learn.dls.to(choose_device(settings.device))
-        learn.place_model()
-        report = _report(learn, resolved_settings(learn, settings, folder, writes=False), folder)
+    "Print and return what `learn.fit_run(out, ...)` would take. Nothing is written, and `learn` stays as it is."
+    with TemporaryDirectory() as scratch:
+        run = Run(learn, scratch if out is None else out, from_keywords(RunSettings, kwargs))
+        if not len(learn.dls.train):
+            raise FasthugsError("The training set is empty; give more documents, or a smaller validation set.")
+        with left_as_it_was(learn):
+            run.prepare(writes=False)
+            report = _report(run, has_folder=out is not None)
     learn.say(str(report))
     return report

@@ -9,120 +9,60 @@ __all__ = ['RunLog']
 import math
 import statistics
 import time
+from base64 import b64encode
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+from uuid import uuid4
 
-import torch
+import pandas as pd
+from torch import Tensor
 from tqdm import tqdm
 
 from ...console import progress_bar
 from ...errors import warn
-from ...folders import PathLike
-from .records import MetricsFile, Record, plot_losses, read_metrics
+from ...folders import PathLike, replace_file
+from .records import MetricsFile, Record, plot_of
 from .trackers import Tracking
 from ..settings import tracker_names
-from ...train.learner import ObjectiveLearner
 from ...train.order import Order
-from ...train.state import RunCallback
+from ...train.state import Figures, RunCallback, overriding
 
 # %% ../../../nbs/runs/reports/logs.ipynb #13faa523
-class _Later(NamedTuple):
-    "A weighted sum of tensors divided by a count, which is computed only when `item` is called."
-
-    terms: list[tuple[torch.Tensor, int]]
-    divisor: int
-
-    def item(self) -> float:
-        return sum(value.item() * weight for value, weight in self.terms) / self.divisor
-
-# %% ../../../nbs/runs/reports/logs.ipynb #2fb0ad19
-@dataclass
-class _StepSums:
-    "What the batches of one optimizer step add up to."
-
-    began: float  # when the loop asked for the first of them
-    counts_hits: bool
-    waited: float = 0.0
-    tokens: int = 0
-    targets: int = 0
-    losses: list[tuple[torch.Tensor, int]] = field(default_factory=list)
-    hits: list[tuple[torch.Tensor, int]] = field(default_factory=list)
-
-    def add(self, learn: ObjectiveLearner) -> None:
-        "Count the current batch."
-        self.waited += learn.live.batch.waited
-        self.tokens += learn.live.batch.tokens
-        self.targets += learn.batch_targets
-        self.losses.append((learn.loss.detach(), learn.batch_targets))
-        if self.counts_hits:
-            self.hits.append((learn.batch_hits(), 1))
-
-    def record(self, learn: ObjectiveLearner, now: float) -> Record:
-        "The figures of the step that ended at `now`."
-        state, targets, seconds = learn.state, max(self.targets, 1), max(now - self.began, 1e-9)
-        record: Record = {"step": state.step, "epoch": state.epoch, "loss": _Later(self.losses, targets)}
-        record["lr"] = learn.opt.hypers[-1]["lr"]
-        if self.counts_hits:
-            record["accuracy"] = _Later(self.hits, targets)
-        if learn.live.grad_norm is not None:
-            record["grad_norm"] = learn.live.grad_norm
-        return record | {
-            "tokens": state.tokens + learn.live.batch.tokens,
-            "tokens_per_second": round(self.tokens / seconds, 1),
-            "data_wait": round(self.waited / seconds, 4),
-            "elapsed": round(learn.update_clock(), 3),
-        }
+class _BatchFigures(NamedTuple):
+    loss: Tensor
+    hits: Tensor | None
+    targets: int
+    tokens: int
+    waited: float  # seconds, for the loader
 
 
-def _fetched(record: Record) -> Record:
-    return {name: value.item() if hasattr(value, "item") else value for name, value in record.items()}
+def _fetched(known: Record, batches: Sequence[_BatchFigures], seconds: float) -> Record:
+    "The record of a step that took `seconds`: what is `known` of it as a whole, and the sums of its `batches`."
+    record = {
+        name: value.item() if hasattr(value, "item") else value for name, value in known.items() if value is not None
+    }
+    targets = max(sum(batch.targets for batch in batches), 1)
+    record["loss"] = sum(batch.loss.item() * batch.targets for batch in batches) / targets
+    if hits := [batch.hits.item() for batch in batches if batch.hits is not None]:
+        record["accuracy"] = sum(hits) / targets
+    record["tokens_per_second"] = round(sum(batch.tokens for batch in batches) / seconds, 1)
+    record["data_wait"] = round(sum(batch.waited for batch in batches) / seconds, 4)
+    return record
 
 # %% ../../../nbs/runs/reports/logs.ipynb #69e5e29d
 def _status(records: list[Record]) -> str:
-    last = records[-1]
-    parts = [
-        f"step {last['step']:,}",
-        f"loss {sum(r['loss'] for r in records) / len(records):.3f}",
-        f"lr {last['lr']:.1e}",
-    ]
+    last, loss = records[-1], statistics.fmean(record["loss"] for record in records)
+    parts = [f"step {last['step']:,}", f"loss {loss:.3f}", f"lr {last['lr']:.1e}"]
     parts += [f"grad norm {last['grad_norm']:.2f}"] if "grad_norm" in last else []
     parts += [f"{last['tokens_per_second']:,.0f} tokens/s", f"data wait {last['data_wait']:.0%}"]
     return ", ".join([*parts, f"{tqdm.format_interval(last['time_left'])} left"])
 
-# %% ../../../nbs/runs/reports/logs.ipynb #e0621344
-_HIGH_WAIT, _WAIT_HINT_SECONDS = 0.25, 5.0
-
-
-class _Advice:
-    "Points out skipped steps and a slow loader, once each."
-
-    def __init__(self) -> None:
-        self.hinted = self.warned = False
-        self.waits: deque[float] = deque(maxlen=20)
-
-    def give(self, learn: ObjectiveLearner, records: list[Record], seconds_trained: float) -> None:
-        bad = [r["step"] for r in records if not math.isfinite(r["loss"] + r.get("grad_norm", 0))]
-        if bad and learn.live.skips_bad_steps and not self.warned:
-            self.warned = True
-            warn(
-                f"Step {bad[0]:,} was skipped, because its loss or gradient was not finite; "
-                "metrics.jsonl shows null for such steps."
-            )
-        self.waits.extend(r["data_wait"] for r in records)
-        share = statistics.median_low(self.waits) if len(self.waits) > 2 else 0  # workers take a while to start
-        if share > _HIGH_WAIT and not self.hinted and seconds_trained > _WAIT_HINT_SECONDS:
-            self.hinted = True
-            workers = learn.dls.train.fake_l.num_workers
-            mend = f"raise num_workers (now {workers})" if workers else "set num_workers"
-            learn.say(
-                f"Hint: {share:.0%} of the time goes to waiting for data; {mend}, or keep the cache on a local disk."
-            )
-
 # %% ../../../nbs/runs/reports/logs.ipynb #d58af1d3
 _FLUSH_SECONDS, _LINE_SECONDS = 1.0, 30.0
+_HIGH_WAIT, _WAIT_HINT_SECONDS = 0.25, 5.0
 _BAR_FORMAT = "{percentage:3.0f}%|{bar:10}| {desc}"
 
 
@@ -131,6 +71,10 @@ class RunLog(RunCallback):
 
     order = Order.LOG
     report_to: Sequence[str] = ()
+    is_open = False  # and only then are there the next three, none of which can be pickled
+    file: MetricsFile
+    tracking: Tracking
+    bar: tqdm | None
 
     def __init__(
         self,
@@ -143,81 +87,81 @@ class RunLog(RunCallback):
         self.folder, self.train_metrics = Path(folder).expanduser(), train_metrics
 
     def before_fit(self) -> None:
-        self.learn.live.on_validation.append(self.add_validation)
-        self.file: Any = None
-        self.pending: list[Record] = []
-        self.sums: _StepSums | None = None
-        self.advice, self.run = _Advice(), self.learn.ranks.rank == 0
+        self.run = self.learn.ranks.rank == 0
+        self.learn.live.on_validation += [self._add_validation] if self.run else []
         self.learn.live.seconds_to_finish["plot"] = 0.3
+        self.batches: list[_BatchFigures] = []  # of the current step
+        self.pending: list[tuple[Record, list[_BatchFigures], float]] = []
+        self.began: tuple[float, float] | None = None  # the time and the fraction done at this start's first batch
+        self.waits: deque[float] = deque(maxlen=20)
+        self.hinted = self.warned = False
 
     def _open(self) -> None:
         "Not done in `before_fit`, because the folder is locked and the state restored only after that."
-        if self.file:
+        if self.is_open:
             return
-        learn, step = self.learn, self.learn.state.step
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self.file = MetricsFile(self.folder / "metrics.jsonl", step or -1)
-        self.tracking = Tracking(self.report_to, self.folder, step)
-        learn.live.cleanup.callback(self.tracking.close)  # after the last checkpoint and the export
-        self.bar: tqdm | None = None
-        if not hasattr(learn, "progress"):  # under a plain fit, fastai shows its own
-            self.bar = learn.live.cleanup.enter_context(progress_bar(total=1.0, bar_format=_BAR_FORMAT))
-        learn.live.cleanup.callback(self._close)
+        step, stack = self.learn.state.step, self.learn.live.cleanup  # which closes after the last checkpoint
+        file = stack.enter_context(closing(MetricsFile(self.folder / "metrics.jsonl", step or -1)))
+        tracking = stack.enter_context(closing(Tracking(self.report_to, self.folder, step)))
+        has_bar = hasattr(self.learn, "progress")  # under a plain fit, fastai shows its own
+        bar = None if has_bar else stack.enter_context(progress_bar(total=1.0, bar_format=_BAR_FORMAT))
+        stack.enter_context(overriding(self, is_open=True, file=file, tracking=tracking, bar=bar))
         self.flushed_at = self.printed_at = time.perf_counter()
-        self.began: tuple[float, float] | None = None  # the time and the fraction done at this start's first batch
 
     before_epoch = _open
 
-    def _close(self) -> None:
-        self.file.file.close()
-        self.file = self.bar = None
-        del self.tracking  # clients do not pickle
-
     def _fraction(self) -> float:
-        length = self.learn.live.length
-        return length.fraction() if length else self.learn.pct_train
+        return length.fraction() if (length := self.learn.live.length) else self.learn.pct_train
 
     def before_batch(self) -> None:
-        if not self.sums:
-            now = time.perf_counter()
-            self.sums = _StepSums(now - self.learn.live.batch.waited, self.train_metrics)
-            self.began = self.began or (now, self._fraction())
+        if not self.batches:
+            self.step_began = time.perf_counter() - self.learn.live.batch.waited
+            self.began = self.began or (time.perf_counter(), self._fraction())
 
     def after_loss(self) -> None:
-        assert self.sums
-        self.sums.add(self.learn)
+        learn, batch = self.learn, self.learn.live.batch
+        hits = learn.batch_hits() if self.train_metrics else None
+        self.batches.append(_BatchFigures(learn.loss.detach(), hits, batch.targets, batch.tokens, batch.waited))
 
     def after_step(self) -> None:
-        assert self.sums and self.began
-        now, fraction, (first_time, first_fraction) = time.perf_counter(), self._fraction(), self.began
+        assert self.began
+        learn, now, fraction, (first_time, first_fraction) = (
+            self.learn,
+            time.perf_counter(),
+            self._fraction(),
+            self.began,
+        )
         left = (now - first_time) * (1 - fraction) / (fraction - first_fraction) if fraction > first_fraction else 0.0
-        self.pending.append(self.sums.record(self.learn, now) | {"time_left": round(left, 1)})
-        self.sums = None
+        known = {
+            "step": learn.state.step,
+            "epoch": learn.state.epoch,
+            "lr": learn.opt.hypers[-1]["lr"],
+            "grad_norm": learn.live.grad_norm,
+            "tokens": learn.state.tokens + learn.live.batch.tokens,
+            "elapsed": round(learn.update_clock(), 3),
+            "time_left": round(left, 1),
+        }
+        self.pending.append((known, self.batches, max(now - self.step_began, 1e-9)))
+        self.batches = []
         if now - self.flushed_at >= _FLUSH_SECONDS:
             self._flush()
 
-    def add_validation(self, metrics: dict[str, float]) -> None:
+    def _add_validation(self, metrics: Figures) -> None:
         "Put a validation's figures on the line of the current step."
-        if not self.run:
-            return
         self._open()
         self._flush()
-        self._write({"step": self.learn.state.step, **metrics})
+        self.tracking.add(self.file.write({"step": self.learn.state.step, **metrics}))
         if not self.learn.live.shows_table:
             figures = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
             self.learn.say(f"step {self.learn.state.step:,}: {figures}")
 
-    def _write(self, record: Record) -> None:
-        self.file.write(record)
-        self.tracking.add(record)
-
     def _flush(self) -> None:
-        records, self.pending, self.flushed_at = list(map(_fetched, self.pending)), [], time.perf_counter()
+        records, self.pending, self.flushed_at = [_fetched(*step) for step in self.pending], [], time.perf_counter()
         for record in records:
-            self._write(record)
-        if records and self.began:
+            self.tracking.add(self.file.write(record))
+        if records:
             self._show(records)
-            self.advice.give(self.learn, records, self.flushed_at - self.began[0])
+            self._advise(records)
 
     def _show(self, records: list[Record]) -> None:
         if self.bar is not None and not self.bar.disable:
@@ -227,18 +171,92 @@ class RunLog(RunCallback):
             self.printed_at = self.flushed_at
             self.learn.say(_status(records))
 
-    def state_dict(self) -> dict[str, Any]:
-        if self.file:  # a checkpoint must never be ahead of the log
+    def _advise(self, records: list[Record]) -> None:
+        "Point out skipped steps and a slow loader, once each."
+        bad = [r["step"] for r in records if not math.isfinite(r["loss"] + r.get("grad_norm", 0))]
+        if bad and self.learn.live.skips_bad_steps and not self.warned:
+            self.warned = True
+            warn(f"Step {bad[0]:,} was skipped, because its loss or gradient was not finite; it is logged as null.")
+        self.waits.extend(r["data_wait"] for r in records)
+        share = statistics.median_low(self.waits) if len(self.waits) > 2 else 0  # workers take a while to start
+        if (
+            share > _HIGH_WAIT
+            and not self.hinted
+            and self.began
+            and self.flushed_at - self.began[0] > _WAIT_HINT_SECONDS
+        ):
+            self.hinted = True
+            mend = (
+                f"raise num_workers (now {self.learn.dls.train.fake_l.num_workers}), or keep the cache on a local disk"
+            )
+            self.learn.say(f"Hint: {share:.0%} of the time goes to waiting for data; {mend}.")
+
+    def state_dict(self) -> dict[str, object]:
+        if self.is_open:  # a checkpoint must never be ahead of the log
             self._flush()
             self.file.sync()
         return {}
 
     def after_fit(self) -> None:
-        if self.file:
+        if self.is_open:
             self._flush()
             self.tracking.has_ended = True
-        if (self.folder / "metrics.jsonl").exists():  # also if it finished earlier: the plot may have failed then
-            self.learn.live.cleanup.callback(self._plot)  # after the last checkpoint, which is more urgent
+        if (
+            log := self.folder / "metrics.jsonl"
+        ).exists():  # also if it finished earlier: the plot may have failed then
+            # After the last checkpoint, which is more urgent.
+            self.learn.live.cleanup.callback(lambda: replace_file(self.folder / "loss.png", plot_of(log)))
 
-    def _plot(self) -> None:
-        plot_losses(read_metrics(self.folder / "metrics.jsonl"), self.folder / "loss.png")
+# %% ../../../nbs/runs/reports/logs.ipynb #93dff094
+def _table_html(rows: Sequence[Mapping[str, object]]) -> str:
+    table = pd.DataFrame([rows[0], *rows[1:][-29:]], columns=list(rows[-1]))
+    classes = "tex2jax_ignore mathjax_ignore"  # a file's name may hold `$`
+    return table.to_html(index=False, na_rep="", float_format="{:.6f}".format, classes=classes, border=0)
+
+# %% ../../../nbs/runs/reports/logs.ipynb #e8ababee
+class NotebookReport(RunCallback):
+    "Shows the table and the plot of the run in `folder`."
+
+    order = Order.NOTEBOOK
+
+    def __init__(self, folder: Path) -> None:
+        self.log_file = folder / "metrics.jsonl"
+
+    def before_fit(self) -> None:
+        live = self.learn.live
+        self.displays: dict[str, str] = {}
+        self.next_drawing, self.to_finish = time.perf_counter() + 2, live.seconds_to_finish
+        live.shows_table = hasattr(self.learn, "recorder")
+        live.on_validation.append(self._show_table)
+
+    def _show(self, name: str, content: Mapping[str, str]) -> None:
+        "Make or update the output `name`, from its `content` by MIME type."
+        from IPython.display import display
+
+        is_shown, display_id = name in self.displays, self.displays.setdefault(name, uuid4().hex)
+        display(content, raw=True, metadata={"image/png": {"width": 680}}, display_id=display_id, update=is_shown)
+
+    def _show_table(self, figures: Figures | None = None) -> None:
+        self._show("table", {"text/html": _table_html(rows) if (rows := self.learn.live.table) else ""})
+
+    def before_epoch(self) -> None:
+        self._show_table()
+        if "plot" not in self.displays:
+            self._show("plot", {"text/html": ""})
+
+    after_train = _show_table
+
+    def _draw(self) -> None:
+        began = time.perf_counter()
+        if self.log_file.exists():
+            self._show("plot", {"image/png": b64encode(plot_of(self.log_file)).decode()})
+        took = self.to_finish["notebook"] = time.perf_counter() - began
+        self.next_drawing = time.perf_counter() + max(2, 100 * took)
+
+    def after_batch(self) -> None:
+        if time.perf_counter() >= self.next_drawing:
+            self._draw()
+
+    def after_fit(self) -> None:
+        self._show_table()
+        self.learn.live.cleanup.callback(self._draw)  # after the last checkpoint, which is more urgent

@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../../nbs/runs/reports/trackers.ipynb #ec86661e
 import json
-import math
 import os
 import re
 import signal
@@ -15,7 +14,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -29,24 +27,21 @@ from ...text.vocabulary.vocab import digest
 from ...train.state import generator_states, set_generator_states
 
 # %% ../../../nbs/runs/reports/trackers.ipynb #84266d0c
-Steps = Mapping[int, Mapping[str, float]]  # figures by their step
+Steps = Mapping[int, dict[str, float]]  # figures by their step
 
 
-@dataclass(frozen=True)
+@dataclass
 class Start:
     "What a tracker is told as a run starts or resumes."
 
     folder: Path
     step: int  # the step that training resumes from
     settings: Mapping[str, object]
-    run_id: str | None  # this and `last_step` are what the tracker last passed to `remember`
-    last_step: int
-    remember: Callable[[str | None, int], None]
+    run_id: str | None = None
+    last_step: int = -1  # the last that the tracker is sure to have
 
 
 class Tracker(Protocol):
-    "Takes figures in the order of their steps, and skips the steps that it already has."
-
     def log(self, steps: Steps) -> None: ...
     def close(self, has_failed: bool) -> None: ...
 
@@ -57,24 +52,20 @@ class TensorBoard:
     def __init__(self, start: Start) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        folder = start.folder / "tensorboard"
-        self.remember = start.remember
-        self.last_step = min(start.last_step, start.step) if start.step and folder.exists() else -1
-        self.remember(None, self.last_step)
-        self.writer = SummaryWriter(str(folder), purge_step=self.last_step + 1, max_queue=10_000)
+        self.start, folder = start, start.folder / "tensorboard"
+        start.last_step = min(start.last_step, start.step) if start.step and folder.exists() else -1
+        self.writer = SummaryWriter(str(folder), purge_step=start.last_step + 1, max_queue=10_000)
         lines = "".join(f"    {name}: {value!r}\n" for name, value in start.settings.items())
-        self.writer.add_text("settings", lines, self.last_step + 1)
+        self.writer.add_text("settings", lines, start.last_step + 1)
 
     def log(self, steps: Steps) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
 
-        for step, figures in steps.items():
-            if step > self.last_step:  # as one event, which costs a fraction of one for each figure
-                values = [Summary.Value(tag=name, simple_value=value) for name, value in figures.items()]
-                self.writer.file_writer.add_summary(Summary(value=values), step)  # type: ignore[attr-defined]
-                self.last_step = step
+        for step, figures in steps.items():  # as one event, which costs a fraction of one for each figure
+            values = [Summary.Value(tag=name, simple_value=value) for name, value in figures.items()]
+            self.writer.file_writer.add_summary(Summary(value=values), step)  # type: ignore[attr-defined]
         self.writer.flush()
-        self.remember(None, self.last_step)
+        self.start.last_step = max(steps)
 
     def close(self, has_failed: bool) -> None:
         self.writer.close()
@@ -102,29 +93,23 @@ class WeightsAndBiases:
             settings=wandb.Settings(console="off", x_disable_meta=True, disable_git=True, save_code=False),
         )
         self.run.config.update(dict(start.settings), allow_val_change=True)
-        self.remember = start.remember
-        self.run_id, self.last_step = self.run.id, start.last_step if is_offline else self.run.step - 1
-        self.remember(self.run_id, self.last_step)
-        self.folder = Path(self.run.dir).parent
-        for file in self.folder.parent.glob(f"offline-run-*/run-{self.run_id}.wandb"):
+        start.run_id, start.last_step = self.run.id, start.last_step if is_offline else self.run.step - 1
+        self.start, self.last_sent, self.folder = start, start.last_step, Path(self.run.dir).parent
+        for file in self.folder.parent.glob(f"offline-run-*/run-{start.run_id}.wandb"):
             if file.parent != self.folder and not file.with_name(_CLOSED).exists():
                 file.replace(file.with_suffix(".killed"))
 
     def log(self, steps: Steps) -> None:
         for step, figures in steps.items():
-            if step > self.last_step:
-                self.run.log(dict(figures), step=step, commit=True)
-                self.last_step = step
+            self.run.log(dict(figures), step=step, commit=True)
+            self.last_sent = step
 
     def close(self, has_failed: bool) -> None:
         self.run.finish(int(has_failed))
         (self.folder / _CLOSED).touch()
-        self.remember(self.run_id, self.last_step)
+        self.start.last_step = self.last_sent
 
 # %% ../../../nbs/runs/reports/trackers.ipynb #7d0df258
-_MLFLOW_METRICS, _MLFLOW_PARAMS, _MLFLOW_CHARS = 1000, 100, 6000  # its limits for one request, and for a value
-
-
 class MLflow:
     "A run at the client's tracking address, which leaves the user's active run alone."
 
@@ -140,14 +125,12 @@ class MLflow:
                 raise
         if run is None or run.info.lifecycle_stage == "deleted":
             run = self.client.create_run(self._experiment(), run_name=start.folder.resolve().name)
-        self.run_id = run.info.run_id
-        start.remember(self.run_id, -1)
+        self.run_id = start.run_id = run.info.run_id
         self.client.update_run(self.run_id, "RUNNING")
         self.last_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
-        settings = {name: str(value)[:_MLFLOW_CHARS] for name, value in start.settings.items()}
+        settings = {name: str(value)[:6000] for name, value in start.settings.items()}  # its limit for a value
         new = [Param(name, value) for name, value in settings.items() if name not in run.data.params]
-        for first in range(0, len(new), _MLFLOW_PARAMS):
-            self.client.log_batch(self.run_id, params=new[first : first + _MLFLOW_PARAMS], synchronous=True)
+        self.client.log_batch(self.run_id, params=new, synchronous=True)
         for name, value in settings.items():
             if run.data.tags.get(f"now.{name}", run.data.params.get(name, value)) != value:
                 self.client.set_tag(self.run_id, f"now.{name}", value)
@@ -161,14 +144,14 @@ class MLflow:
     def log(self, steps: Steps) -> None:
         from mlflow.entities import Metric
 
-        now, metrics = int(time.time() * 1000), []
-        for step, figures in steps.items():
-            for name, value in figures.items():
-                if step > self.last_steps.get(key := re.sub(r"[^\w. -]", "_", name), -1):
-                    self.last_steps[key] = step
-                    metrics.append(Metric(key, value, now, step))
-        for first in range(0, len(metrics), _MLFLOW_METRICS):
-            self.client.log_batch(self.run_id, metrics[first : first + _MLFLOW_METRICS], synchronous=True)
+        now = int(time.time() * 1000)
+        metrics = (
+            Metric(re.sub(r"[^\w. -]", "_", name), steps[step][name], now, step)
+            for step in steps
+            for name in steps[step]
+        )
+        new = [metric for metric in metrics if metric.step > self.last_steps.get(metric.key, -1)]
+        self.client.log_batch(self.run_id, new, synchronous=True)  # which splits them into requests
 
     def close(self, has_failed: bool) -> None:
         self.client.set_terminated(self.run_id, "FAILED" if has_failed else "FINISHED")
@@ -209,32 +192,21 @@ class Tracking:
     "Sends a run's records to the trackers in `names`. One that fails is dropped with a warning."
 
     def __init__(self, names: Sequence[str], folder: Path, step: int) -> None:
-        self.file, self.has_ended = folder / "trackers.json", False
-        self.trackers: dict[str, Tracker] = {}
-        self.waiting: dict[int, dict[str, float]] = {}
+        self.file, self.has_ended, self.sent_at = folder / "trackers.json", False, time.perf_counter()
         settings, known = saved_settings(folder), {}
         with suppress(OSError, ValueError):
             known = json.loads(self.file.read_bytes())
         self.unfinished = digest(repr(settings))
-        settings = {name: _without_paths(value) for name, value in settings.items()}
-        self.runs = known.get("runs", {}) if step or known.get("unfinished") == self.unfinished else {}
-        if known and not self.runs:
+        runs = known.get("runs", {}) if step or known.get("unfinished") == self.unfinished else {}
+        if known and not runs:
             self.file.unlink()
+        settings = {name: _without_paths(value) for name, value in settings.items()}
+        self.starts = {name: Start(folder, step, settings, *runs.get(name, ())) for name in (*runs, *names)}
+        self.trackers: dict[str, Tracker] = {}
         for name in names:
             with self._guarded(name):
-                run_id, last_step = self.runs.get(name, (None, -1))
-                start = Start(folder, step, settings, run_id, last_step, partial(self._remember, name))
-                self.trackers[name] = TRACKERS[name](start)
-        for record in read_metrics(folder / "metrics.jsonl") if self.trackers else ():
-            self._hold(record)
-        self.sent_at = time.perf_counter()
-
-    def _remember(self, name: str, run_id: str | None, last_step: int) -> None:
-        self.runs[name] = run_id, last_step
-        self._save()
-
-    def _save(self) -> None:
-        write_json(self.file, {"unfinished": None if self.has_ended else self.unfinished, "runs": self.runs})
+                self.trackers[name] = TRACKERS[name](self.starts[name])
+        self.waiting = {record["step"]: record for record in read_metrics(folder / "metrics.jsonl")} if names else {}
 
     @contextmanager
     def _guarded(self, name: str) -> Iterator[None]:
@@ -246,26 +218,26 @@ class Tracking:
                 with suppress(Exception), _undisturbed():
                     tracker.close(has_failed=True)
             warn(f"Logging to {name} failed ({first_line(error)}); the run goes on, and metrics.jsonl has every step.")
-
-    def _hold(self, record: Record) -> None:
-        figures = self.waiting.setdefault(record["step"], {})
-        for name, value in record.items():
-            if name != "step" and isinstance(value, int | float) and math.isfinite(value):
-                figures[name] = value
+        runs = {name: (start.run_id, start.last_step) for name, start in self.starts.items()}
+        write_json(self.file, {"unfinished": None if self.has_ended else self.unfinished, "runs": runs})
 
     def add(self, record: Record) -> None:
-        "Take note of `record`, and now and then send the steps before it."
+        "Take note of a line of the log, and now and then send the steps before it."
         if self.trackers:
             if record["step"] not in self.waiting and time.perf_counter() - self.sent_at >= _SEND_SECONDS:
                 self._send()
-            self._hold(record)
+            self.waiting[record["step"]] = record
 
     def _send(self) -> None:
-        steps, self.waiting = self.waiting, {}
+        steps = {
+            step: {name: value for name, value in record.items() if name != "step" and isinstance(value, int | float)}
+            for step, record in self.waiting.items()
+        }
         for name, tracker in list(self.trackers.items()):
-            with self._guarded(name):
-                tracker.log(steps)
-        self.sent_at = time.perf_counter()
+            if new := {step: figures for step, figures in steps.items() if step > self.starts[name].last_step}:
+                with self._guarded(name):
+                    tracker.log(new)
+        self.waiting, self.sent_at = {}, time.perf_counter()
 
     def close(self) -> None:
         "Send the rest. Unless `has_ended` was set, the tracked runs count as failed."
@@ -273,4 +245,3 @@ class Tracking:
         for name in list(self.trackers):
             with self._guarded(name):
                 self.trackers.pop(name).close(has_failed=not self.has_ended)
-                self._save()
