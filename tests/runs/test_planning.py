@@ -144,6 +144,12 @@ def test_a_dry_run_refuses_what_the_run_would(tok):
     assert dry_run(learn, hogwild=2).steps == len(learn.dls.train) and same_weights(before, weights(learn))
 
 
+def test_a_dry_run_refuses_to_plan_over_its_own_starting_model(tok):
+    tiny_learner(tok).pretrain("run", steps=1)
+    with pytest.raises(FasthugsError, match="would replace the input"):
+        dry_run(mlm_learner(tiny_dls("run/model")), "run", steps=2)
+
+
 def limited(learn, tokens):
     "`learn` on a device that holds batches of so many tokens."
 

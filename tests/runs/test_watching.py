@@ -76,6 +76,7 @@ def test_watched_files_need_not_have_the_training_columns(tok, news):
 def test_watching_without_a_validation_set_chooses_no_weights(tok, news):
     state = tiny_learner(tok, valid_pct=0).pretrain("run", steps=3, eval_every=2, watch=news)
     assert steps_with("run", "valid_loss_news") == [0, 2, 3] and state.best_step is None
+    assert "| loss on watched text 1 |" in (card := Path("run/model/README.md").read_text()) and "news" not in card
 
 
 def test_a_classifier_watches_labelled_texts(tok, news):
