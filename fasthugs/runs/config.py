@@ -34,9 +34,9 @@ Config = dict[str, object]
 EARLIER_TRAINING = "earlier training"
 
 
-def _is_plain(value: object) -> bool:
+def is_plain(value: object) -> bool:
     "Whether a flag could have given `value`."
-    return all(map(_is_plain, value)) if isinstance(value, list) else isinstance(value, str | int | float | None)
+    return all(map(is_plain, value)) if isinstance(value, list) else isinstance(value, str | int | float | None)
 
 # %% ../../nbs/runs/config.ipynb #c695a6d0
 def _is_as_named(vocab: Vocab) -> bool:
@@ -123,7 +123,7 @@ def resolved_config(learn: ObjectiveLearner, settings: RunSettings, cbs: Iterabl
 def config_text(config: Config) -> str:
     "`config` as YAML, without the settings that are None, under a comment on whether it repeats the run."
     command = (config := dict(config)).pop("command", "pretrain")
-    plain = {name: value for name, value in config.items() if value is not None and _is_plain(value)}
+    plain = {name: value for name, value in config.items() if value is not None and is_plain(value)}
     needed = [name for name, value in config.items() if value is not None or name in ("data", "model", "tokenizer")]
     comment = f"# Repeat this run with: fasthugs {command} --config config.yml --out NEW_FOLDER\n"
     if in_code := ", ".join(name for name in needed if name not in plain):

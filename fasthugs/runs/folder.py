@@ -27,7 +27,7 @@ from ..model.loading import completed, load_with_head
 from ..model.lora import has_adapters
 from ..model.origin import Origin
 from .checkpoints import KEPT, CheckpointFolder, Tree, Weights
-from .config import EARLIER_TRAINING, Config, config_text
+from .config import EARLIER_TRAINING, Config, config_text, is_plain
 from .reports.records import data_for_card, read_metrics, results_for_card
 from .seen import seen_by_learner, spoilt, write_seen
 from .settings import RunSettings
@@ -51,9 +51,12 @@ def _link_or_copy(source: str, target: str) -> None:
 
 def keep_start(learn: ObjectiveLearner, folder: Path) -> None:
     "At the first start of the run in `folder`, secure whatever it takes from other runs."
-    origin, inputs = learn.model.origin, set(map(_meaning, learn.objective.inputs()))
-    named = [(role, str(name), checkpoint_at(str(name))) for role, name in learn.objective.config_entries().items()]
-    for role, asked, source in [("start", origin.asked, origin.name), *(e for e in named if _meaning(e[2]) in inputs)]:
+    origin, inputs = learn.model.origin, set(map(run_of, learn.objective.inputs()))
+    models = {"start": (origin.asked, origin.name)}
+    for setting, value in learn.objective.config_entries().items():
+        if isinstance(value, str) and run_of(value) in inputs:
+            models[setting] = value, checkpoint_at(value)
+    for role, (asked, source) in models.items():
         if not asked or run_of(source) in (None, folder.resolve()):
             continue
         if Path(source).parent.name == "checkpoints":
@@ -200,7 +203,9 @@ class RunFolder(RunCallback):
     def _facts(self, step: int) -> dict[str, object]:
         "What the card says about the weights of `step`."
         learn, log = self.learn, self.folder / "metrics.jsonl"
-        facts = {name: value for name in _IN_THE_CARD if isinstance(value := self.config.get(name), str | int | float)}
+        facts = {
+            name: value for name in _IN_THE_CARD if (value := self.config.get(name)) is not None and is_plain(value)
+        }
         facts |= {"steps": learn.state.step, "tokens": learn.state.tokens, "weights from step": step}
         from_log = results_for_card(read_metrics(log), step) if learn.ranks.rank == 0 and log.exists() else {}
         if self.validation_flatters:

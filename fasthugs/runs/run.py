@@ -98,11 +98,8 @@ def _in_first_batches(learn: ObjectiveLearner, settings: RunSettings, began: Tre
     train = learn.dls.train
     name, size = ("max_tokens", train.max_tokens) if train.max_tokens else ("bs", train.bs)
     first, batches = began.get(name) or size, settings.accumulate or 1
-    if not (
-        size < first
-        and step
-        and (settings.accumulate_tokens or abs(size * batches - first * step["batches"]) < batches)
-    ):
+    keeps_step = step and (settings.accumulate_tokens or abs(size * batches - first * step["batches"]) < batches)
+    if size >= first or not keeps_step:
         yield settings
         return
     with overriding(train, **{name: first}, parts=math.ceil(first / size)):

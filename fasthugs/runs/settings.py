@@ -60,7 +60,7 @@ def tracker_names(report_to: str | Sequence[str] | None, tensorboard: bool = Fal
 class RunSettings(ProbeOptions):
     "How long a run is, how it steps, and what it keeps."
 
-    epochs: int | None = option(None, "passes over the data (if no length is given: 1, or 3 to classify or tag)")
+    epochs: int | None = option(None, "passes over the data (if no length is given: 1, or 3 with labels)")
     steps: int | None = option(None, "optimizer steps, cycling through the data")
     time_limit: Any = option(
         None,

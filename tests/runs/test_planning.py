@@ -1,5 +1,6 @@
 "Dry runs, `max_tokens='auto'` and `lr='find'`."
 
+import gc
 import os
 import random
 from contextlib import nullcontext
@@ -34,6 +35,9 @@ from fasthugs.runs.planning.dry_run import dry_run
 @pytest.fixture(autouse=True)
 def short_trials(monkeypatch):
     monkeypatch.setattr(timing, "_ROUNDS", 1)
+    gc.freeze()  # a search collects after each trial, and need not walk through all that is imported
+    yield
+    gc.unfreeze()
 
 
 def config(run):
@@ -221,7 +225,7 @@ def test_a_found_rate_is_used_stored_and_changes_nothing_else(tok, monkeypatch, 
 @pytest.mark.slow
 def test_ranks_agree_on_what_they_find(tok):
     def job():
-        rank = int(os.environ["RANK"])
+        rank, trial._STEPS, timing._ROUNDS = int(os.environ["RANK"]), 40, 1
         learn = tiny_learner(tok, max_tokens="auto")
         most = 200 if rank else 400
 

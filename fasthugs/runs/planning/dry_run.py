@@ -200,7 +200,7 @@ def remarks_on(dls: DataLoaders) -> list[str]:
             f"{report.duplicates:,} of {report.documents:,} documents are duplicates; set dedupe to drop them."
         )
     if report.empty or report.broken:
-        remarks.append(f"{report.empty:,} empty and {report.broken:,} broken row(s) were skipped.")
+        remarks.append(f"{report.empty:,} empty and {report.broken:,} broken record(s) were skipped.")
     return list(filter(None, remarks))
 
 # %% ../../../nbs/runs/planning/dry_run.ipynb #5c4f5fac
