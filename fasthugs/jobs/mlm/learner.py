@@ -41,7 +41,7 @@ from ...text.split import Parts
 from ...text.vocabulary.ragged import Ragged
 from ...train.metrics import MLMLoss
 from ...train.predictions import GatherByTarget, target_losses
-from ...train.state import Callbacks
+from ...train.state import Callbacks, overriding
 
 # %% ../../../nbs/jobs/mlm/learner.ipynb #1036ae2d
 _FIELDS = "row position answer top_ids top_probs"  # the last two are `[targets, k]`
@@ -157,8 +157,9 @@ class MLMLearner(EncoderLearner):
 
     def tallies(self, dl: ShuffledSortedDL) -> dict[str, Tally]:
         "The loss, the accuracy and the perplexity on `dl`, by document."
-        documents = row_documents(dl)
-        self._gather(dl, rows := _SumsByRow(dl.n, self.loss_func))
+        documents, rows = row_documents(dl), _SumsByRow(dl.n, self.loss_func)
+        with overriding(self, loss_func=lambda pred, answers: pred.new_zeros(())):  # or the logits are made twice
+            self._gather(dl, rows)
         losses, hits, targets = rows.sums.T
         loss, accuracy = Tally("loss", losses, targets, documents), Tally("share", hits, targets, documents)
         return {"loss": loss, "accuracy": accuracy, "perplexity": loss._replace(kind="perplexity")}
