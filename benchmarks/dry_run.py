@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 from common import PeakMemory, in_fresh_process, machine
 
 from fasthugs.lm import MLMDataLoaders, mlm_learner, read_documents
-from fasthugs.runs.planning.dry_run import dry_run
+from fasthugs.runs.dry_run import dry_run
 
 SMALL = "google/bert_uncased_L-2_H-128_A-2"
 CASES = {  # the model, the options of the data, and the settings of the run

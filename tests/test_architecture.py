@@ -33,9 +33,14 @@ def test_any_stands_fewer_than_20_times_in_1000_lines():
     assert len(re.findall(r"\bAny\b", text)) < 20 * text.count("\n") / 1000
 
 
-def test_nothing_below_the_objectives_asks_what_job_it_serves():
-    asking = r"\.labels\b|\.masker\b|\b(Labels|LabelledDL|MLMModel|ClassifierModel|MLMTokensLabels)\b(?!\(tok\))"
-    assert matching(asking, "objectives") and matching(asking, "learner", "runs", "devices", "train", "model") == []
+def test_nothing_outside_the_jobs_and_the_entrances_names_a_job():
+    job = r"\b(dl|train|model|objective)\.(labels|tags)\b|(Classifier|Tagger|MLM)(DataLoaders|Learner)|\b(Labels|Tags|LabelledDL|TaggedDL)\b"
+    assert {name.split("/")[0] for name in matching(job)} <= {"jobs", "cli", "lm.py"} and matching(job, "jobs")
+
+
+def test_only_the_devices_ask_for_xla_and_one_function_for_our_loader():
+    assert {name.split("/")[0] for name in matching("'xla'[])]|== 'xla'")} == {"devices"}
+    assert matching(r"isinstance\([^)]*, ShuffledSortedDL\)") == ["data/loader.py"]
 
 
 def test_callbacks_take_their_order_from_the_table_and_look_nobody_up():

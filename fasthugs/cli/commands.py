@@ -15,8 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from .. import lm
-from .settings import check_dataset_flags, show, with_sources
-from .training import fine_tune, pretrain, top_k_in
+from .training import check_dataset_flags, fine_tune, pretrain, show, top_k_in, with_sources
 from ..console import EXIT_CODES
 from ..data.corpus import stores_of
 from ..data.options import BatchOptions, DataOptions, Keywords, only

@@ -26,7 +26,7 @@ from fasthugs.text.reading.sources import Paths, Source, matches_in
 from fasthugs.text.split import Keyed, Parts, Split
 from fasthugs.text.storage.cache import cache_folder, cached_store
 from fasthugs.text.storage.store import MemoryStore, TokenStore, encoded_batches, is_store
-from fasthugs.text.vocabulary.ragged import NO_PAIR, Ragged
+from fasthugs.text.vocabulary.tokenizing import NO_PAIR, Ragged
 from fasthugs.text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/data/corpus.ipynb #1c4d25a7

@@ -91,7 +91,7 @@ class JobLoaders(DataLoaders):
         held_out = {name: getattr(options, name) for name in ("valid", "test") if name in names(options)}
         matches_in(source, *held_out.values())  # a mistyped path is refused before a download
         vocab = Vocab.of(tok, hub)
-        check_length(options.max_seq_len or 0, vocab._limit_for(options.max_seq_len))
+        check_length(options.max_seq_len or 0, vocab.length_limit(options.max_seq_len))
         sides, tfms = cls._sides(source, options), Pipeline([MLMTokenizer(vocab), AddSpecialTokens(vocab)])
         dls = cls(*cls._loaders(sides, tfms, options), path=path, device=device or default_device())
         paths = {name: _absolute(given) for name, given in held_out.items()}

@@ -25,16 +25,15 @@ from .corpus import Corpus, Stages, tokenize_items
 from .display import MaskedRows, shown
 from .masking import IGNORE
 from .options import BatchOptions
-from .order import BatchOrder, Mixture, Pass
+from .rows import BatchOrder, Mixture, Pass, Rows
 from .transforms import KeyedIds, MLMTokensLabels
-from .windows import Rows
 from .workers import is_spawned, made_by_workers
 from ..errors import FasthugsError
 from ..options import check_counts
 from ..text.options import DEFAULT_SEED
 from ..text.randomness import content_keys, derive, random_bits
 from ..text.split import among, merged
-from ..text.vocabulary.ragged import Ragged
+from ..text.vocabulary.tokenizing import Ragged
 from ..text.vocabulary.vocab import Vocab
 from ..text.vocabulary.words import MAX_WORD_TOKENS
 
@@ -114,7 +113,7 @@ class WindowedDL(SortedDL):
         random.setstate(global_state)
         self.stages, self._plan, self.left_out = Stages.of(dataset), kwargs.get("plan"), kwargs.get("left_out")
         self.max_tokens, self.asked_seq_len, self.seed, self.join = max_tokens, max_seq_len, seed, join
-        self.model_limit = kwargs["model_limit"] if "model_limit" in kwargs else self.vocab._limit_for(max_seq_len)
+        self.model_limit = kwargs["model_limit"] if "model_limit" in kwargs else self.vocab.length_limit(max_seq_len)
         self.passes_trained = self.passes_looked = 0
         self._n_inp, self._types = 1, {tuple: [Tensor, Tensor]}  # or fastai would make a batch to find out
         if any(isinstance(tfm, MLMTokensLabels) for tfm in (*self.before_batch.fs, *self.after_item.fs)):

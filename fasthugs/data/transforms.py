@@ -23,7 +23,7 @@ from ..errors import FasthugsError
 from ..text.options import DEFAULT_SEED
 from ..text.randomness import content_keys
 from ..text.reading.documents import Pair, as_document
-from ..text.vocabulary.ragged import NO_PAIR, Ragged
+from ..text.vocabulary.tokenizing import NO_PAIR, Ragged
 from ..text.vocabulary.vocab import TokenizerSource, Vocab
 from ..text.vocabulary.words import WordFinder
 

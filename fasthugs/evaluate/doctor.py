@@ -20,7 +20,7 @@ from fastai.callback.core import Callback
 from transformers import AutoConfig, AutoModelForMaskedLM
 
 from ..data.options import Keywords
-from ..devices.choice import choose_device, choose_precision
+from ..devices.choice import choose_device, placement_for
 from ..errors import first_line, printable
 from ..hub import without_weight_bars
 from ..jobs.learner import EncoderLearner
@@ -147,7 +147,7 @@ def doctor(device: str | torch.device = "auto", precision: str = "auto") -> bool
     """
     check_choice("precision", precision, PRECISIONS)
     where = choose_device(device)
-    precision = choose_precision(where) if precision == "auto" else precision
+    precision = placement_for(where).default_precision(where) if precision == "auto" else precision
 
     def say(name: str, text: str) -> None:
         print(printable(f"{name:<30}{text}"), flush=True)

@@ -6,23 +6,33 @@
 __all__ = []
 
 # %% ../../nbs/evaluate/figures.ipynb #4bc02570
+import math
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ..data.dataloaders import JobLoaders
 from ..data.loader import ShuffledSortedDL
-from ..errors import FasthugsWarning
+from ..errors import FasthugsError, FasthugsWarning, warn
 from .intervals import Figure
 from ..jobs.learner import Tally
+from ..model.wrapper import WrappedModel
 from ..probes.base import NO_GROUP, column, group_name
+from ..probes.likelihood import Gaps, score_gaps, spread
 from ..text.options import Column
+from ..text.randomness import derive, uniform
+from ..text.reading.documents import Document, texts_of
 from ..text.reading.sources import Paths, matches_in
 from ..text.split import document_hash
-from ..text.storage.store import TokenStore, is_store
+from ..text.storage.store import TokenStore, in_batches, is_store
+from ..text.vocabulary.tokenizing import Ragged
+from ..text.vocabulary.vocab import Vocab
+from ..text.vocabulary.words import MAX_WORD_TOKENS, token_ends, word_spans
 
 # %% ../../nbs/evaluate/figures.ipynb #c64c8435
 def as_hashes(hashes: Iterable[bytes]) -> np.ndarray:
@@ -79,3 +89,92 @@ def figures_of(tallies: Mapping[str, Tally], dl: ShuffledSortedDL, documents: Do
     "The `tallies` that were taken on `dl`, as figures."
     numbers = documents.of(dl)
     return {name: Figure.of(*one._replace(documents=numbers[one.documents])) for name, one in tallies.items()}
+
+# %% ../../nbs/evaluate/figures.ipynb #7c655465
+class _Words(NamedTuple):
+    "The words of one text under several tokenizers."
+
+    ids: list[np.ndarray]
+    edges: np.ndarray  # [tokenizers, words + 1], in tokens
+    characters: np.ndarray  # of each word
+
+
+def _words(texts: Sequence[str], vocabs: Sequence[Vocab]) -> Iterator[_Words]:
+    "Cut each of `texts` into words that are whole tokens under every one of `vocabs`."
+    spans = list(map(word_spans, texts))
+    for own, *encodings in zip(spans, *(token_ends(texts, spans, vocab) for vocab in vocabs)):
+        ends = [np.maximum.accumulate(ends) for _, ends in encodings]
+        cuts = reduce(np.intersect1d, ends, own[:, 1])
+        edges = np.array([[0, *each.searchsorted(cuts, "right")] for each in ends])
+        yield _Words([ids for ids, _ in encodings], edges, np.diff(cuts, prepend=0))
+
+# %% ../../nbs/evaluate/figures.ipynb #f11f1c1b
+def _passages(edges: np.ndarray, rooms: np.ndarray) -> Iterator[tuple[int, int]]:
+    "The words `start:end` of each passage. A word that overflows a row by itself is skipped."
+    start = 0
+    while start < edges.shape[1] - 1:
+        end = min(int(own.searchsorted(own[start] + room, "right")) for own, room in zip(edges, rooms)) - 1
+        if end > start:
+            yield start, end
+        start = max(end, start + 1)
+
+# %% ../../nbs/evaluate/figures.ipynb #6488e1db
+def _can_be_hidden(words: _Words, vocabs: Sequence[Vocab], rooms: np.ndarray) -> np.ndarray:
+    "For each word, whether every tokenizer knows it and writes it in few enough tokens."
+    unknown = [np.append(0, vocab.is_special[ids].cumsum()) for vocab, ids in zip(vocabs, words.ids)]
+    is_known = [np.diff(counts[edges]) == 0 for counts, edges in zip(unknown, words.edges)]
+    return np.all(is_known & (np.diff(words.edges) <= rooms.clip(max=MAX_WORD_TOKENS)[:, None]), 0)
+
+# %% ../../nbs/evaluate/figures.ipynb #03b1665f
+class CharacterLoss:
+    "Hides `rate` of the words of each text, the same words for a model with any of `vocabs`, and scores them."
+
+    def __init__(self, vocabs: Sequence[Vocab], max_seq_len: int, rate: float, seed: int) -> None:
+        self.vocabs, self.rate, self.seed = vocabs, rate, seed
+        self.rooms = np.array([max_seq_len - vocab.frame.size() for vocab in vocabs])
+        self.barred = 0  # words that cannot be hidden
+
+    def _hidden(self, text: str, words: _Words) -> np.ndarray:
+        "Which of the `words` of `text` are hidden."
+        allowed = _can_be_hidden(words, self.vocabs, self.rooms)
+        self.barred += int((~allowed).sum())
+        noise = uniform(derive(self.seed, document_hash(text).hex()), words.characters.cumsum())
+        return allowed & (noise <= max(self.rate, noise[allowed].min(initial=1)))  # at least one
+
+    def _costs(self, model: WrappedModel, own: int, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        "For each text, the nats that its hidden words cost, and their characters. `own` is the model's vocab."
+        rows: list[np.ndarray] = []
+        owners, characters, found = [], [], [np.zeros((3, 0), np.int64)]
+        for number, (text, words) in enumerate(zip(texts, _words(texts, self.vocabs))):
+            hidden, edges = self._hidden(text, words), words.edges[own]
+            characters.append(words.characters[hidden].sum())
+            for start, end in _passages(words.edges, self.rooms):
+                at = start + np.flatnonzero(hidden[start:end])
+                firsts = edges[at] - edges[start] + len(model.vocab.frame.single[0])
+                found.append(np.stack([np.full(len(at), len(rows)), firsts, edges[at + 1] - edges[at]]))
+                rows.append(words.ids[own][edges[start] : edges[end]])
+                owners.append(number)
+        places, firsts, sizes = np.hstack(found)
+        word, starts = spread(firsts, sizes)
+        copies = places[word] * MAX_WORD_TOKENS + starts - firsts[word]
+        gaps = Gaps(*np.stack([copies, places[word], starts, (firsts + sizes)[word]])[:, copies.argsort(kind="stable")])
+        scores, _ = score_gaps(model, model.vocab.frame.apply(Ragged.of(rows)), gaps)
+        return -np.bincount(np.array(owners, np.int64)[gaps.rows], scores, len(texts)), np.array(characters)
+
+    def __call__(self, model: WrappedModel, source: Iterable[Document], documents: Documents) -> Figure:
+        "The bits per character of `model`."
+        own = [vocab.fingerprint for vocab in self.vocabs].index(model.vocab.fingerprint)
+        hashes: list[bytes] = []
+        owners, costs, self.barred = [], [], 0
+        for batch in in_batches(source):
+            if not all(map(texts_of, batch)):
+                raise FasthugsError("Token ids belong to one tokenizer; give text to compare across several.")
+            owners += [len(hashes) + number for number, document in enumerate(batch) for _ in texts_of(document)]
+            hashes += map(document_hash, batch)
+            costs.append(self._costs(model, own, [text for document in batch for text in texts_of(document)]))
+        nats, characters = np.hstack(costs)
+        if not characters.any():
+            raise FasthugsError("No word of the source is known to all the tokenizers; check `fasthugs inspect`.")
+        if self.barred:
+            warn(f"Hid none of the {self.barred:,} word(s) that a tokenizer does not know, or cuts too finely.")
+        return Figure.of("loss", nats / math.log(2), characters, documents.numbers(as_hashes(hashes))[owners])

@@ -226,7 +226,7 @@ def _grouped(values: Sequence[str] | np.ndarray) -> tuple[list[str], np.ndarray]
     return names, np.array([numbers.get(text, _MOST_GROUPS) for text in texts], np.int64)
 
 
-def _split(figure: Figure, groups: np.ndarray, count: int) -> list[Figure]:
+def _by_group(figure: Figure, groups: np.ndarray, count: int) -> list[Figure]:
     "`figure` for each of `count` groups, given the group of each document."
     order = (own := groups[figure.documents]).argsort(kind="stable")
     return list(map(figure.only, np.split(order, own[order].searchsorted(np.arange(1, count)))))
@@ -245,7 +245,7 @@ def with_intervals(
         return pd.DataFrame(_records(whole), index)
     names, codes = _grouped(groups)
     parts = [
-        {name: list(zip(*(_split(run, codes, len(names)) for run in runs))) for name, runs in model.items()}
+        {name: list(zip(*(_by_group(run, codes, len(names)) for run in runs))) for name, runs in model.items()}
         for model in whole
     ]
     records = list(_records(whole))

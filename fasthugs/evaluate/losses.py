@@ -19,8 +19,7 @@ from ..data.dataloaders import options_of, pop_hub, row_documents
 from ..data.loader import ShuffledSortedDL
 from ..data.options import Keywords
 from ..errors import FasthugsError, warn
-from .characters import CharacterLoss
-from .figures import Documents, documents_of, figures_of
+from .figures import CharacterLoss, Documents, documents_of, figures_of
 from .intervals import Figure, with_intervals
 from .table import as_records, without_intervals
 from ..folders import PathLike

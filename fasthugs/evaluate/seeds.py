@@ -46,7 +46,7 @@ def _finished_runs(make: Callable[..., Any], dls: DataLoaders, out: Path, count:
         learn, folder = make(reseeded(dls, seed)), out / f"seed-{seed}"
         first = out / f"seed-{dls.train.seed}"  # all start from the same weights, even if those have moved on
         back_to_start(learn, first, learn.ranks.lead(CheckpointFolder(first).identity) if folder != first else {})
-        check_not_input(out / "model", learn.objective.inputs())
+        check_not_input(out / "model", learn.input_folders)
         learn.say(f"Seed {seed - dls.train.seed + 1} of {count}, in {folder}:")
         if not learn.fit_run(folder, **settings).finished:
             error = RunStoppedError(f"The run in {folder} was {learn.state.stop_reason}; start again to carry on.")

@@ -40,19 +40,19 @@ from ..model.lora import check_lora, save_adapter
 from ..model.origin import weights_sample
 from ..model.wrapper import Ensemble, WrappedModel
 from ..options import from_keywords, option, takes
-from ..runs.planning.dry_run import DryRunReport, dry_run
+from ..runs.dry_run import DryRunReport, dry_run
 from ..runs.reports.records import data_for_card
-from ..runs.run import run
+from ..runs.run import Run
 from ..runs.seen import pass_on, seen_by_learner, unseen
 from ..runs.settings import RunSettings
 from ..text.options import ReadOptions
 from ..text.randomness import derive
 from ..text.vocabulary.vocab import Vocab
-from ..train.learner import ObjectiveLearner
+from ..train.learner import GatherByTarget, ObjectiveLearner, Values
 from ..train.loop import ValidationBar
+from ..train.metrics import target_losses
 from ..train.objective import Objective
 from ..train.placement import Placement
-from ..train.predictions import GatherByTarget, Values, target_losses
 from ..train.state import Callbacks, TrainingState
 
 # %% ../../nbs/jobs/learner.ipynb #86bedbc8
@@ -98,8 +98,7 @@ class EncoderLearner(ObjectiveLearner):
 
         >>> state = learn.fit_run("runs/med", epochs=3, lr=1e-4, eval_every=500, watch="wikipedia.jsonl")
         """
-        run(self, out, from_keywords(RunSettings, kwargs), cbs)
-        return self.state
+        return Run(self, out, from_keywords(RunSettings, kwargs)).fit(cbs)
 
     @takes(RunSettings)
     def dry_run(self, out: PathLike | None = None, **kwargs: object) -> DryRunReport:
@@ -201,7 +200,7 @@ class EncoderLearner(ObjectiveLearner):
         if not is_leader():
             return Path(path)
         seen = seen_by_learner(self, alone=True)
-        check_not_input(path, self.objective.inputs())
+        check_not_input(path, self.input_folders)
         own = [self.model.origin.name, self.last_run and self.last_run / "model"]
         if os.path.realpath(os.path.expanduser(path)) not in map(os.path.realpath, filter(None, own)):
             check_replaceable(path, ["save_pretrained", "shrink", "transplant", None])

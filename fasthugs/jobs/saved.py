@@ -104,7 +104,7 @@ def _seen_again(run: Path) -> Seen:
     try:
         with warnings.catch_warnings(action="ignore", category=FasthugsWarning):  # the run has given them
             settings, vocab = saved_settings(run), Vocab(run)
-            job = _job_of_run(settings, job_of(vocab._config) if vocab.has_model else PRETRAINING)
+            job = _job_of_run(settings, job_of(vocab.model_config) if vocab.has_model else PRETRAINING)
             train, valid = under_first_rule(_loaders_of(job, settings, vocab)).loaders
     except (FasthugsError, KeyError):
         warn(f"{run} is from an earlier release and its data is gone, so texts that it trained on may be scored.")

@@ -26,7 +26,6 @@ from .. import __version__
 from ..errors import warn
 from ..folders import write_json, writing_to
 from ..hub import NOTES_KEY, located, notes_in
-from .lora import has_adapters
 from .wrapper import WrappedModel
 from ..text.vocabulary.editing import EXTENSION_KEY
 from ..text.vocabulary.new_tokenizer import write_tokenizer
@@ -149,11 +148,14 @@ def write_companions(model: WrappedModel, folder: Path, max_length: int | None =
     write_tokenizer(tok, folder, model.vocab.hub)
 
 # %% ../../nbs/model/description.ipynb #72798cef
+_SETTINGS_KEY = "recipe"  # as stored
+
+
 def notes_for(model: WrappedModel, notes: Mapping[str, object]) -> dict[str, object]:
     "Our entry in the config: the notes that the model already had, updated with `notes`."
     earlier = notes_in(model.hf_model.config)
-    recipe = model.recipe or model.origin.pretrained and earlier.get("recipe")
-    kept = {"columns": earlier.get("columns"), "base_model": base_model(model), "recipe": recipe}
+    settings = model.last_settings or model.origin.pretrained and earlier.get(_SETTINGS_KEY)
+    kept = {"columns": earlier.get("columns"), "base_model": base_model(model), _SETTINGS_KEY: settings}
     kept["max_seq_len"] = model.trained_length or model.origin.pretrained and earlier.get("max_seq_len")
     return {NOTES_KEY: {name: value for name, value in (kept | dict(notes)).items() if value}}
 
@@ -206,7 +208,7 @@ def fixed_sample(model: WrappedModel) -> str:
 # %% ../../nbs/model/description.ipynb #b3b0a40e
 def checkpoint_files(model: WrappedModel, notes: Mapping[str, object]) -> dict[str, bytes]:
     "What a checkpoint needs beside its weights to be loaded as a model."
-    if not has_adapters(model.hf_model):
+    if not model.has_adapters:
         return description(model, notes)
     origin = model.origin
     base = {
@@ -219,38 +221,26 @@ def checkpoint_files(model: WrappedModel, notes: Mapping[str, object]) -> dict[s
     return {f"stock/{name}": content for name, content in files.items()} | {BASE_FILE: json.dumps(base).encode()}
 
 # %% ../../nbs/model/description.ipynb #0853c775
-Recipe = dict[str, object]
-
 STEPPING = ("optimizer", "lr", "wd", "schedule", "warmup", "train_mlm_probability")
 
 SIZES = ("max_seq_len", "bs", "max_tokens")  # which belong to the loaders
 
 
-def recipe_of_run(resolved: Mapping[str, object]) -> Recipe:
-    "The recipe of the run that has the `resolved` settings."
-    recipe = {name: resolved.get(name) for name in ("command", *STEPPING, *SIZES)}
-    if isinstance(warmup := recipe["warmup"], int | float) and warmup >= 1:
-        del recipe["warmup"]  # a number of steps suits only a run of that length
-    return {name: value for name, value in recipe.items() if isinstance(value, str | int | float)}
+def settings_to_remember(resolved: Mapping[str, object]) -> dict[str, object]:
+    "Those of a run's `resolved` settings that its model remembers."
+    settings = {name: resolved.get(name) for name in ("command", *STEPPING, *SIZES)}
+    if isinstance(warmup := settings["warmup"], int | float) and warmup >= 1:
+        del settings["warmup"]  # a number of steps suits only a run of that length
+    return {name: value for name, value in settings.items() if isinstance(value, str | int | float)}
 
 
-def recipe_in(config: PretrainedConfig, command: str | None) -> Recipe:
+def remembered_settings(config: PretrainedConfig, command: str | None) -> dict[str, object]:
     "The settings with which `command` trained the checkpoint that has this `config`; empty if it did not."
-    recipe = notes_in(config).get("recipe")
-    is_ours = command and isinstance(recipe, dict) and recipe.get("command") == command
-    return {name: recipe[name] for name in (*STEPPING, *SIZES) if name in recipe} if is_ours and recipe else {}
+    settings = notes_in(config).get(_SETTINGS_KEY)
+    is_ours = command and isinstance(settings, dict) and settings.get("command") == command
+    return {name: settings[name] for name in (*STEPPING, *SIZES) if name in settings} if is_ours and settings else {}
 
 # %% ../../nbs/model/description.ipynb #db12a797
-def inherited_recipe(model: WrappedModel, command: str | None) -> Recipe:
+def inherited_settings(model: WrappedModel, command: str | None) -> dict[str, object]:
     "The settings that `model` carries on with."
-    return recipe_in(model.hf_model.config, command) if model.origin.pretrained and not model.lora else {}
-
-# %% ../../nbs/model/description.ipynb #d850112f
-def earlier_sizes(config: PretrainedConfig, options: Mapping[str, object]) -> Recipe:
-    "The sizes from the recipe in `config`, as far as the loaders' `options` leave them open."
-    recipe = recipe_in(config, "pretrain")
-    if options.get("bs") or options.get("max_tokens"):
-        recipe = {} if options.get("max_tokens") else {"max_seq_len": recipe.get("max_seq_len")}
-    elif options.get("max_seq_len") not in (None, recipe.get("max_seq_len")):
-        recipe = {}  # rows of another length may not fit that batch
-    return {name: recipe[name] for name in SIZES if options.get(name) is None and name in recipe}
+    return remembered_settings(model.hf_model.config, command) if model.origin.pretrained and not model.lora else {}

@@ -16,15 +16,10 @@ from ..errors import FasthugsError, warn
 from ..hub import StockModel
 from fasthugs.model.encoders import (
     Inputs,
-    bert,
-    bert_classifier,
     bert_head,
     bert_states,
-    modernbert,
     modernbert_head,
     modernbert_states,
-    roberta,
-    roberta_classifier,
     roberta_head,
     roberta_states,
 )
@@ -38,17 +33,15 @@ class Family:
     "What fasthugs knows of an architecture."
 
     layers: str  # the list of layers, within the base model
-    encoder: FastPath | None = None  # a faster way from the ids to the decoder
-    classifier: FastPath | None = None  # from the ids to a classifier's logits
     states: FastPath | None = None  # from the ids to the last hidden states; it takes the base model
     head: Callable[[StockModel, Tensor], Tensor] | None = None  # from those states to the decoder's input
 
 
 FAMILIES = {
-    "Bert": Family("encoder.layer", bert, bert_classifier, bert_states, bert_head),
-    "Roberta": Family("encoder.layer", roberta, roberta_classifier, roberta_states, roberta_head),
-    "XLMRoberta": Family("encoder.layer", roberta, roberta_classifier, roberta_states, roberta_head),
-    "ModernBert": Family("layers", modernbert, states=modernbert_states, head=modernbert_head),
+    "Bert": Family("encoder.layer", bert_states, bert_head),
+    "Roberta": Family("encoder.layer", roberta_states, roberta_head),
+    "XLMRoberta": Family("encoder.layer", roberta_states, roberta_head),
+    "ModernBert": Family("layers", modernbert_states, modernbert_head),
     "DistilBert": Family("transformer.layer"),
     "Albert": Family("encoder.albert_layer_groups"),
     "Electra": Family("encoder.layer"),

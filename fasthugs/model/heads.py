@@ -141,7 +141,7 @@ class MLMModel(WrappedModel):
         return Usage("masked language model", "fill-mask", f'"Some {mask} text."', {"mask_token": mask})
 
     def _fast_path(self, family: Family) -> FastPath | None:
-        return family.encoder if self._has_stock_head else None
+        return family.states if self._has_stock_head else None
 
     @property
     def _has_stock_head(self) -> bool:
@@ -150,11 +150,12 @@ class MLMModel(WrappedModel):
     def _fast_logits(self, encoder: FastPath, inputs: Inputs, defer: bool) -> Tensor | DeferredLogits:
         decoder = self.hf_model.get_output_embeddings()
         sparse = inputs.ids.is_cpu and decoder.weight is self.hf_model.get_input_embeddings().weight
-        inputs, family = replace(inputs, sparse_lookup=sparse), family_of(self.hf_model)
-        if defer and self.is_compiling and family and family.states and family.head:
-            head = partial(_whole_head, family.head, self.hf_model, decoder)
-            return CompiledLogits(family.states(self.hf_model.base_model, inputs), head, inputs.run_piece)
-        features = encoder(self.hf_model, inputs)
+        family = family_of(self.hf_model)
+        assert family and family.head
+        states = encoder(self.hf_model.base_model, replace(inputs, sparse_lookup=sparse))
+        if defer and self.is_compiling:
+            return CompiledLogits(states, partial(_whole_head, family.head, self.hf_model, decoder), inputs.run_piece)
+        features = family.head(self.hf_model, states)
         if defer and is_eager_cpu(features) and self.autocast != torch.float16:
             return DeferredLogits(features.to(self.autocast or features.dtype), decoder)
         return decoder(features)

@@ -7,7 +7,7 @@ __all__ = ['is_plain_cpu', 'product', 'linear', 'dropped_positions', 'rate', 'dr
 
 # %% ../../nbs/model/kernels.ipynb #424b802c
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -194,7 +194,7 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, slices: list | None
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         width = max(_SLICE_ELEMENTS // len(features) // 512, 1) * 512
         tops, answers, leads, totals = [], [], [], []
         weight, bias = weight.to(features.dtype), None if bias is None else bias.to(features.dtype)
@@ -211,13 +211,13 @@ class _CrossEntropy(torch.autograd.Function):
                 slices.append((softmax.to(features.dtype), totals[-1]))
         home = targets[:, None] // width  # the slice that holds each target
         answer, total = torch.stack(answers, 1).gather(1, home)[:, 0], torch.stack(totals).logsumexp(0)
-        hits = (torch.stack(leads, 1).gather(1, home) & (torch.stack(tops, 1).argmax(1, keepdim=True) == home)).sum()
-        ctx.mark_non_differentiable(hits)
+        hits = (torch.stack(leads, 1).gather(1, home) & (torch.stack(tops, 1).argmax(1, keepdim=True) == home))[:, 0]
+        ctx.mark_non_differentiable(losses := total - answer, hits)
         ctx.save_for_backward(features, weight, targets, total, *(tensor for pair in slices or () for tensor in pair))
-        return (total - answer).mean(), hits
+        return losses.mean(), losses, hits
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         features, weight, targets, total, *slices = ctx.saved_tensors
         scale, start = grad / len(features), 0
         d_features = weight[targets].float() * -scale
@@ -242,6 +242,8 @@ class _CrossEntropy(torch.autograd.Function):
 class DeferredLogits:
     "The input of the decoder, standing in for the logits until someone asks for them."
 
+    by_target: Sequence[Tensor] = ()  # after `cross_entropy`: each target's loss, and whether it was a hit
+
     def __init__(self, features: Tensor, decoder: nn.Linear) -> None:
         self.features, self.decoder = features, decoder
         self.slices: list[tuple[Tensor, Tensor]] = []  # each one's softmax, and its log of the sum of exponentials
@@ -249,7 +251,9 @@ class DeferredLogits:
     def cross_entropy(self, targets: Tensor) -> tuple[Tensor, Tensor]:
         "The mean cross-entropy for the labels `targets`, and how many of them had the highest logit."
         slices = self.slices if torch.is_grad_enabled() else None
-        return _CrossEntropy.apply(self.features, self.decoder.weight, self.decoder.bias, targets, slices)
+        weight, bias = self.decoder.weight, self.decoder.bias
+        loss, *self.by_target = _CrossEntropy.apply(self.features, weight, bias, targets, slices)
+        return loss, self.by_target[1].sum()
 
     def tensor(self, weights_changed: bool = False) -> Tensor:
         "The logits. After an optimizer step they are recovered from the probabilities, and have no gradient."

@@ -70,6 +70,11 @@ def merged(model: Model) -> Model:
         vars(stock).pop(mark, None)
     return stock
 
+# %% ../../nbs/model/lora.ipynb #283a791f
+def stock_name(name: str) -> str:
+    "What the weight `name` is called in a model without adapters."
+    return re.sub(r"\.(base_layer|token_adapter|original_module)", "", name)
+
 # %% ../../nbs/model/lora.ipynb #37987767
 def _is_token_bias(model: nn.Module, name: str, weight: nn.Parameter) -> bool:
     return name.endswith("bias") and weight.shape == (model.config.get_text_config().vocab_size,)  # type: ignore[union-attr, operator]

@@ -27,7 +27,7 @@ from .attention import Targets
 from .encoders import Inputs
 from .families import Family, FastPath, family_of, is_untouched
 from .kernels import DeferredLogits
-from .lora import add_lora, check_lora, merged, unwrapped
+from .lora import add_lora, check_lora, has_adapters, merged, unwrapped
 from .origin import Origin
 from ..text.vocabulary.vocab import Vocab
 
@@ -77,7 +77,7 @@ class WrappedModel(nn.Module):
 
     lora: int | None = None  # the rank of the adapters that we gave it
     fixed: frozenset[str] = frozenset()  # weights of `hf_model` that never train, so that no checkpoint needs them
-    recipe: Mapping[str, object] | None = None  # the settings of its last run, which an export keeps
+    last_settings: Mapping[str, object] | None = None  # those of its last run, which an export keeps
     trained_length: int | None = None  # the longest rows that it has been trained on here
     checked: frozenset[tuple] = frozenset()  # the conditions in which the fast path has agreed with the stock one
     kept_path: tuple[int, FastPath | None] = (-1, None)  # for one fit, with the number of hooks made until then
@@ -130,6 +130,11 @@ class WrappedModel(nn.Module):
     def usage(self) -> Usage:
         "How the model card shows the exported model in use."
         return Usage("encoder", "feature-extraction", '"Some text."')
+
+    @property
+    def has_adapters(self) -> bool:
+        "Whether it has adapters: ours, or those of a user's `PeftModel`."
+        return has_adapters(unwrapped(self.hf_model))
 
     def add_adapters(self, rank: int) -> None:
         "Train LoRA adapters of this `rank`, and fix the other weights."
@@ -207,7 +212,7 @@ class WrappedModel(nn.Module):
         return None
 
     def _fast_logits(self, encoder: FastPath, inputs: Inputs, defer: bool) -> Tensor | DeferredLogits:
-        return encoder(self.hf_model, inputs)
+        return encoder(self.hf_model.base_model, inputs)
 
     def _stock_logits(self, x: Tensor, targets: Targets | None) -> Tensor:
         logits = self.hf_model(**self._stock_inputs(x, targets))[0]

@@ -16,7 +16,7 @@ import torch
 
 from ..console import progress_bar
 from ..data.loader import default_length
-from ..data.windows import Rows
+from ..data.rows import Rows
 from ..errors import FasthugsError
 from ..model.attention import Targets, to_device
 from ..model.wrapper import WrappedModel
@@ -24,7 +24,7 @@ from .base import Probe, column
 from .options import ProbeOptions
 from ..text.options import Column, ReadOptions
 from ..text.storage.store import MemoryStore
-from ..text.vocabulary.ragged import Ragged
+from ..text.vocabulary.tokenizing import Ragged
 from ..text.vocabulary.vocab import Vocab
 from ..text.vocabulary.words import WordFinder, token_ends, word_spans
 

@@ -30,7 +30,7 @@ from .options import ProbeOptions
 from ..text.options import Column, ReadOptions
 from ..text.split import document_hash
 from ..text.storage.cache import Spool
-from ..text.vocabulary.ragged import Ragged
+from ..text.vocabulary.tokenizing import Ragged
 
 # %% ../../nbs/probes/retrieval.ipynb #af16325b
 def _mean(states: Tensor, weights: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ __all__ = ['RunFolder']
 # %% ../../nbs/runs/folder.ipynb #820dddf5
 import json
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -21,13 +20,13 @@ from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from ..errors import FasthugsError
 from ..folders import PathLike, marker, new_folder, replace_file, write_json
 from ..hub import checkpoint_at, last_export, run_of
-from ..model.description import inherited_recipe, library_versions
+from ..model.description import inherited_settings, library_versions
 from ..model.export import check_replaceable, check_unedited
 from ..model.loading import completed, load_with_head
-from ..model.lora import has_adapters
+from ..model.lora import stock_name
 from ..model.origin import Origin
 from .checkpoints import KEPT, CheckpointFolder, Tree, Weights
-from .config import EARLIER_TRAINING, Config, config_text, is_plain
+from .identity import EARLIER_TRAINING, Config, config_text, is_plain
 from .reports.records import data_for_card, read_metrics, results_for_card
 from .seen import seen_by_learner, spoilt, write_seen
 from .settings import RunSettings
@@ -51,12 +50,9 @@ def _link_or_copy(source: str, target: str) -> None:
 
 def keep_start(learn: ObjectiveLearner, folder: Path) -> None:
     "At the first start of the run in `folder`, secure whatever it takes from other runs."
-    origin, inputs = learn.model.origin, set(map(run_of, learn.objective.inputs()))
-    models = {"start": (origin.asked, origin.name)}
-    for setting, value in learn.objective.config_entries().items():
-        if isinstance(value, str) and run_of(value) in inputs:
-            models[setting] = value, checkpoint_at(value)
-    for role, (asked, source) in models.items():
+    origin = learn.model.origin
+    others = {setting: (name, checkpoint_at(name)) for setting, name in learn.objective.inputs().items()}
+    for role, (asked, source) in {"start": (origin.asked, origin.name), **others}.items():
         if not asked or run_of(source) in (None, folder.resolve()):
             continue
         if Path(source).parent.name == "checkpoints":
@@ -96,7 +92,7 @@ def back_to_start(learn: ObjectiveLearner, folder: Path, began: Tree) -> None:
     if found := learn.ranks.lead(loaded):
         weights, origin = found
         for name, weight in model.hf_model.named_parameters():
-            kept = weights.get(re.sub(r"\.(base_layer|token_adapter|original_module)", "", name))  # peft's additions
+            kept = weights.get(stock_name(name))
             if kept is not None and kept.shape == weight.shape:
                 weight.copy_(kept)
         learn.say(f"{model.origin.asked} has changed since this run began from it; the run keeps to {start}.")
@@ -129,7 +125,7 @@ def _opening(learn: ObjectiveLearner, config: Config) -> Iterator[str]:
     plan = f"{config['schedule']} schedule, peak lr {config['lr']}{masking}"
     where = f"{learn.ranks.size} ranks on {learn.device.type}" if learn.ranks.size > 1 else learn.device
     yield f"Training {sizes}; {plan}; {where}, {config['precision']}."
-    inherited = inherited_recipe(learn.model, learn.objective.command)
+    inherited = inherited_settings(learn.model, learn.objective.command)
     if kept := ", ".join(f"{name} {value}" for name, value in inherited.items() if config[name] == value):
         yield f"Using the settings that this model was trained with: {kept}. Give a setting yourself to override it."
     if getattr(learn.dls, "is_in_parts", False):
@@ -222,7 +218,7 @@ class RunFolder(RunCallback):
             return
         self._check_model()
         learn.objective.export(learn.model, learn.dls, self.folder / "model", learn.facts | {"written by": "a run"})
-        if has_adapters(learn.hf_model):
+        if learn.model.has_adapters:
             learn.save_adapter(self.folder / "adapter")
         self._write_marker(export)
 

@@ -31,7 +31,7 @@ from .resizing import depth_of, layers_to_keep, with_layers, with_rows
 from ..text.options import ReadOptions
 from ..text.reading.sources import Source, matches_in
 from ..text.storage.store import TokenStore
-from ..text.vocabulary.editing import check_trimmable, needed_ids, trimmed
+from ..text.vocabulary.editing import check_editable, needed_ids, trimmed
 from ..text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/surgery/shrink.ipynb #49dbb763
@@ -124,7 +124,7 @@ def shrink(
     has_words = job_of(config := hub.config(model)) is _TAGGING  # in its text column, and not running text
     reading = from_keywords(ReadOptions, ({} if has_words else JobLoaders.remembered(config, given)) | given)
     kept_layers = layers_to_keep(config, layers) if layers else None
-    check_trimmable(vocab := Vocab(model, hub))
+    check_editable(vocab := Vocab(model, hub))
     learn = load_pretrained(model, "cpu", **vars(hub))
 
     tokenizer, stores = MLMTokenizer(vocab), []

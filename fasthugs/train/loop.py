@@ -107,11 +107,16 @@ class PlacedLearner(StatefulLearner):
             tqdm.write(printable(message, keep="\n"))
             print(end="", flush=True)
 
+    def precision_with(self, cbs: Callbacks = None) -> str:
+        "The precision of a fit with `cbs`: that of their precision callback, of the learner's, or of the device."
+        chosen = (cb.precision for cb in (*L(cbs), *self.cbs) if isinstance(cb, MixedPrecision))
+        return next(chosen, "fp32" if self.keeps_fp32 else self.placement.default_precision(self.device))
+
     def _usual_precision(self, cbs: Callbacks) -> AbstractContextManager:
         "Add the device's usual precision, unless `cbs` or the learner has a precision callback, ours or fastai's."
         kinds = (cb if isinstance(cb, type) else type(cb) for cb in (*self.cbs, *L(cbs)))
-        is_chosen = self.keeps_fp32 or any(issubclass(kind, MixedPrecision | fp16.MixedPrecision) for kind in kinds)
-        usual = "fp32" if is_chosen else self.placement.default_precision(self.device)
+        is_chosen = any(issubclass(kind, MixedPrecision | fp16.MixedPrecision) for kind in kinds)
+        usual = "fp32" if is_chosen else self.precision_with()
         return nullcontext() if usual == "fp32" else self.added_cbs([MixedPrecision(usual)])
 
     def to_fp16(self, **kwargs: Any) -> Self:

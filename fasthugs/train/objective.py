@@ -134,9 +134,9 @@ class Objective(nn.Module):
         "The flags of `command` that set this objective up, for a run's `config.yml`."
         return {}
 
-    def inputs(self) -> list[str]:
-        "The folders that this objective reads, which a run must not overwrite."
-        return []
+    def inputs(self) -> dict[str, str]:
+        "The models that this objective reads, by their setting. A run keeps them, and does not overwrite them."
+        return {}
 
     def export(self, model: WrappedModel, dls: DataLoaders, path: PathLike, facts: Mapping[str, object]) -> Path:
         "Save a transformers checkpoint in the folder `path`, with `facts` in its model card."

@@ -12,8 +12,7 @@ from helpers import TEXTS, original_rows, tiny_dls
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fasthugs.data.order import BatchOrder
-from fasthugs.data.windows import Rows
+from fasthugs.data.rows import BatchOrder, Rows
 from fasthugs.lm import (
     AddSpecialTokens,
     ColReader,
@@ -28,7 +27,7 @@ from fasthugs.lm import (
     ShuffledSortedDL,
 )
 from fasthugs.text.storage.store import MemoryStore
-from fasthugs.text.vocabulary.ragged import Ragged, SpecialTokens
+from fasthugs.text.vocabulary.tokenizing import Ragged, SpecialTokens
 
 
 def listed(dl):

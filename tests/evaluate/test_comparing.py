@@ -11,7 +11,7 @@ import torch
 from helpers import LABELLED, LABELLINGS, TAGGED, TEXTS, tiny_classifier, tiny_learner, tiny_tagger
 
 from fasthugs.cli.main import main
-from fasthugs.evaluate import characters
+from fasthugs.evaluate import figures as characters
 from fasthugs.evaluate.figures import Documents
 from fasthugs.lm import (
     FasthugsError,

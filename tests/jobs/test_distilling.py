@@ -27,7 +27,7 @@ from safetensors.torch import load_file
 from tokenizers import normalizers
 from transformers import AutoModelForMaskedLM, AutoTokenizer, BertTokenizer
 
-from fasthugs.jobs.mlm import distilling as distilled
+from fasthugs.jobs.mlm import objective as distilled
 from fasthugs.lm import Callback, FasthugsError, extend_tokenizer, launch, load_learner, mlm_learner, shrink
 from fasthugs.model.export import save_pretrained
 from fasthugs.model.wrapper import Ensemble

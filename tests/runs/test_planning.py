@@ -27,9 +27,9 @@ from helpers import (
 
 from fasthugs.devices.choice import Peak
 from fasthugs.lm import FasthugsError, MLMDataLoaders, TaggerDataLoaders, launch, mlm_learner, tagger_learner
-from fasthugs.runs.planning import dry_run as timing
-from fasthugs.runs.planning import trial
-from fasthugs.runs.planning.dry_run import dry_run
+from fasthugs.runs import dry_run as timing
+from fasthugs.runs import trial
+from fasthugs.runs.dry_run import dry_run
 
 
 @pytest.fixture(autouse=True)

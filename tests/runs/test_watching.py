@@ -122,7 +122,7 @@ def test_a_time_limit_reserves_for_watching(tok, monkeypatch):
 
 
 def test_a_dry_run_counts_the_watched_texts(tok, monkeypatch):
-    monkeypatch.setattr("fasthugs.runs.planning.dry_run.perf_counter", count().__next__)  # a second for each batch
+    monkeypatch.setattr("fasthugs.runs.dry_run.perf_counter", count().__next__)  # a second for each batch
     learn = tiny_learner(tok)
     plain, watching = (learn.dry_run(steps=2, watch=watch) for watch in (None, {"again": learn.dls.valid}))
     assert watching.validation_seconds == 2 * plain.validation_seconds > 0

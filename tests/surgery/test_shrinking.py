@@ -328,4 +328,4 @@ def test_tagged_data_is_cut_as_before(run, any_tok):  # noqa: F811
 def test_what_is_missing_is_named(run, checkpoint):  # noqa: F811
     with pytest.raises(FasthugsError, match="no text"):
         shrink(checkpoint, None, "small")
-    assert "--out is required;" in run("shrink", checkpoint, "corpus.txt", code=1)
+    assert "required: --out;" in run("shrink", checkpoint, "corpus.txt", code=1)

@@ -31,7 +31,7 @@ from ..fine_tuning import LabelledLoaders, SupervisedDL
 from ...text.reading.columns import OneOf
 from ...text.reading.documents import Document
 from ...text.storage.store import MemoryStore, encoded_batches
-from ...text.vocabulary.ragged import Ragged
+from ...text.vocabulary.tokenizing import Ragged
 from ...text.vocabulary.vocab import Vocab, digest
 
 # %% ../../../nbs/jobs/classify/data.ipynb #4c2d5396

@@ -7,7 +7,7 @@ __all__ = ['PresetChoice', 'choose_preset']
 
 # %% ../../../nbs/jobs/mlm/choosing.ipynb #a948c795
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import timedelta
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedTokenizerBase
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from ...data.options import Keywords, only
 from ...devices.choice import choose_device
@@ -25,17 +25,17 @@ from ...errors import FasthugsError, warn
 from ...folders import PathLike, claim, read_manifest, write_json
 from ...hub import Hub, checkpoint_at
 from .data import MLMDataLoaders
-from .distilling import Distillation, masked_objective
 from .learner import embedder_error, mlm_learner
-from ...model.description import earlier_sizes
+from .objective import Distillation, masked_objective
+from ...model.description import SIZES, remembered_settings
 from ...model.origin import module_files
 from ...model.presets import PRESETS, preset_named
 from ...options import takes
 from ...runs.checkpoints import CheckpointFolder
-from ...runs.planning.dry_run import measured_costs
-from ...runs.planning.trial import left_as_it_was, row_lengths
+from ...runs.dry_run import measured_costs
 from ...runs.run import resolved_settings
 from ...runs.settings import RunSettings, in_seconds
+from ...runs.trial import left_as_it_was, row_lengths
 from ...text.options import ReadOptions, SplitOptions
 from ...text.reading.sources import Paths, Source, Texts
 from ...text.storage.store import is_store
@@ -141,7 +141,7 @@ def _timed(name: str, dls: MLMDataLoaders, scale: float) -> Pace:
     learn = mlm_learner(dls, name, recipe=1)  # whose steps take as long, and whose first weights cost nothing
     with left_as_it_was(learn), learn.no_bar():
         learn.place_model()
-        costs = measured_costs(learn, resolved_settings(learn, RunSettings(), None), [])
+        costs = measured_costs(learn, resolved_settings(learn, RunSettings()), [])
     tokens = int(row_lengths(dls.train).sum())
     batch = tokens / len(dls.train) * learn.ranks.size
     return learn.ranks.lead(lambda: Pace(costs.one_pass / tokens, costs.step, batch, tokens * scale))
@@ -236,6 +236,16 @@ def _tokenizer_for(settings: Keywords) -> TokenizerSource:
     )
     size, folder = size or (preset.vocab_size if preset else 32768), _claimed(settings)
     return train_tokenizer(settings["data"], size, keep_in=folder and folder / "tokenizer", **options)
+
+# %% ../../../nbs/jobs/mlm/choosing.ipynb #bece750f
+def earlier_sizes(config: PretrainedConfig, options: Mapping[str, object]) -> dict[str, object]:
+    "The sizes remembered in `config`, as far as the loaders' `options` leave them open."
+    settings = remembered_settings(config, "pretrain")
+    if options.get("bs") or options.get("max_tokens"):
+        settings = {} if options.get("max_tokens") else {"max_seq_len": settings.get("max_seq_len")}
+    elif options.get("max_seq_len") not in (None, settings.get("max_seq_len")):
+        settings = {}  # rows of another length may not fit that batch
+    return {name: settings[name] for name in SIZES if options.get(name) is None and name in settings}
 
 # %% ../../../nbs/jobs/mlm/choosing.ipynb #3b734b99
 def _sizes(settings: Keywords, hub: Hub) -> Keywords:

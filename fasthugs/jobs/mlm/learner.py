@@ -7,7 +7,7 @@ __all__ = ['JOB', 'MLMLearner', 'mlm_learner']
 
 # %% ../../../nbs/jobs/mlm/learner.ipynb #735d7caa
 from collections import namedtuple
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,24 +24,23 @@ from ...data.display import MaskedRows, shown
 from ...data.loader import ShuffledSortedDL, masker_of, own_loader
 from ...data.masking import IGNORE
 from ...data.options import DataOptions, MaskOptions
-from ...data.windows import Store
+from ...data.rows import Store
 from ...errors import FasthugsError
 from ...folders import PathLike
 from ...hub import Hub
 from ..learner import EncoderLearner, Job, LearnerOptions, Tally, build_learner
 from .data import MLMDataLoaders, held_out_loader
-from .distilling import masked_objective
-from .objective import MaskedModelling
+from .objective import MaskedModelling, masked_objective
 from ...model.attention import Targets
 from ...model.loading import ModelSource
 from ...options import RECIPES, check_counts, check_whole, names, takes
 from ...text.options import ReadOptions, SplitOptions
 from ...text.randomness import derive
 from ...text.split import Parts
-from ...text.vocabulary.ragged import Ragged
-from ...train.metrics import MLMLoss
-from ...train.predictions import GatherByTarget, target_losses
-from ...train.state import Callbacks, overriding
+from ...text.vocabulary.tokenizing import Ragged
+from ...train.learner import GatherByTarget
+from ...train.metrics import MLMLoss, target_losses
+from ...train.state import Callbacks
 
 # %% ../../../nbs/jobs/mlm/learner.ipynb #1036ae2d
 _FIELDS = "row position answer top_ids top_probs"  # the last two are `[targets, k]`
@@ -57,6 +56,9 @@ class _SumsByRow(GatherByTarget):
     def __init__(self, rows: int, loss_func: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__(lambda pred, answers: (target_losses(loss_func, pred, answers), pred.argmax(1) == answers))
         self.sums = np.zeros((rows, 3))
+
+    def of_batch(self) -> Sequence[Tensor]:
+        return getattr(self.learn.live.batch.pred, "by_target", ()) or super().of_batch()  # which needs the logits
 
     def after_batch(self) -> None:
         super().after_batch()
@@ -158,8 +160,7 @@ class MLMLearner(EncoderLearner):
     def tallies(self, dl: ShuffledSortedDL) -> dict[str, Tally]:
         "The loss, the accuracy and the perplexity on `dl`, by document."
         documents, rows = row_documents(dl), _SumsByRow(dl.n, self.loss_func)
-        with overriding(self, loss_func=lambda pred, answers: pred.new_zeros(())):  # or the logits are made twice
-            self._gather(dl, rows)
+        self._gather(dl, rows)
         losses, hits, targets = rows.sums.T
         loss, accuracy = Tally("loss", losses, targets, documents), Tally("share", hits, targets, documents)
         return {"loss": loss, "accuracy": accuracy, "perplexity": loss._replace(kind="perplexity")}

@@ -6,26 +6,39 @@
 __all__ = []
 
 # %% ../../../nbs/jobs/mlm/objective.ipynb #a9e7aeea
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from fastai.data.core import DataLoaders
 from fastai.learner import Metric
 from scipy import sparse
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import AutoModel
 
-from ...data.loader import own_loaders
+from ...data.loader import masker_of, own_loaders
+from ...data.masking import IGNORE
 from ...data.options import DefaultRate
 from ...errors import FasthugsError
-from ...hub import StockModel
-from ...model.description import inherited_recipe
-from ...model.heads import MaskedHead
-from ...model.origin import start_at_frequencies
+from ...folders import PathLike
+from ...hub import Hub, StockModel, checkpoint_at, located, members_of, without_load_report
+from ...model.attention import Targets
+from ...model.description import base_model, inherited_settings
+from ...model.heads import MaskedHead, MLMModel, with_stored_head
+from ...model.loading import load_with_head
+from ...model.origin import LOADING, Origin, hash_of_weights, start_at_frequencies
 from ...model.presets import CPU_BATCH, PRESETS, preset_named
-from ...model.wrapper import WrappedModel
-from ...options import RECIPES
+from ...model.wrapper import Ensemble, WrappedModel
+from ...options import RECIPES, check_range
+from ...text.vocabulary.editing import ids_before_trimming
+from ...text.vocabulary.vocab import Vocab
 from ...train.metrics import TargetAccuracy, TargetPerplexity
-from ...train.objective import Objective
+from ...train.objective import Batch, Objective, Output
 
 # %% ../../../nbs/jobs/mlm/objective.ipynb #38d604ff
 def _scaled(counts: sparse.sparray) -> sparse.coo_array:
@@ -105,10 +118,152 @@ class MaskedModelling(Objective):
 
     def defaults(self, model: WrappedModel, dls: DataLoaders) -> dict[str, object]:
         is_open = dls.train.masker and isinstance(dls.train.masker.options.mlm_probability, DefaultRate)
-        rate = inherited_recipe(model, self.command).get("train_mlm_probability") if model.origin.pretrained else 0.3
+        rate = inherited_settings(model, self.command).get("train_mlm_probability") if model.origin.pretrained else 0.3
         defaults: dict[str, object] = {"train_mlm_probability": rate} if is_open and rate else {}
         if model.origin.recipe != 2:
             return defaults
         is_usual_batch = dls.train.max_tokens == CPU_BATCH  # any other size was chosen, and is left to be the step
         step_tokens = PRESETS[str(model.origin.name)].step_tokens if is_usual_batch else None
         return {"schedule": "linear", "warmup": 0.03, "accumulate_tokens": step_tokens} | defaults
+
+# %% ../../../nbs/jobs/mlm/objective.ipynb #bfcd60db
+class _TrainedHead(MaskedHead):
+    def from_checkpoint(self, name: str, hub: Hub) -> tuple[StockModel, Origin]:
+        with without_load_report():
+            hf_model, report = with_stored_head(name, hub)
+            is_deberta = hf_model.config.model_type == "deberta-v2"  # only its bare encoder reports version 3's head
+            unused = hub.load(AutoModel, name, "model", **LOADING)[1]["unexpected_keys"] if is_deberta else ()
+        if missing := sorted(report["missing_keys"]):
+            raise FasthugsError(
+                f"The teacher {name} lacks weights of a masked language model, such as {missing[0]}, so its guesses "
+                "would be random; give one that was saved with its head for masked tokens."
+            )
+        if any(key.startswith("mask_predictions.") for key in unused):
+            raise FasthugsError(f"The teacher {name} was trained to detect replaced tokens; give a masked model.")
+        return hf_model, Origin(name, True, hub.revision, hash_of_weights(hf_model, set()))
+
+# %% ../../../nbs/jobs/mlm/objective.ipynb #47b758e8
+class _InStudentIds(MLMModel):
+    kept: Tensor  # for each of the student's ids, the teacher's
+
+    def __init__(self, hf_model: StockModel, vocab: Vocab, origin: Origin, kept: list[int]) -> None:
+        super().__init__(hf_model, vocab, origin)
+        self.register_buffer("kept", torch.tensor(kept))
+        decoder = hf_model.get_output_embeddings()
+        self.is_narrow = self._has_stock_head and len(decoder.weight) == hf_model.config.vocab_size
+        if self.is_narrow:
+            for name, weight in list(decoder.named_parameters()):
+                setattr(decoder, name, nn.Parameter(weight.detach()[self.kept]))  # a tied embedding stays whole
+
+    def forward(self, x: Tensor, targets: Targets | None = None, defer: bool = False) -> Tensor:
+        logits = cast(Tensor, super().forward(self.kept[x], targets))
+        return logits if self.is_narrow else logits.index_select(-1, self.kept)
+
+# %% ../../../nbs/jobs/mlm/objective.ipynb #24e23cb8
+def load_teacher(name: PathLike, student: Vocab, hub: Hub) -> WrappedModel:
+    "The model or ensemble `name`, for the ids of `student`."
+    if not isinstance(name, str | os.PathLike) or not str(name):
+        raise FasthugsError(f"teacher is no name or folder but a {type(name).__name__}; save it, and give its folder.")
+    own = Vocab(name, hub)
+    if (kept := ids_before_trimming(student, own)) is None:
+        cause = "numbers its tokens, or cuts and frames text, differently from the student"
+        if foreign := sorted(student.pieces.keys() - own.pieces.keys(), key=student.pieces.__getitem__):
+            cause = f"lacks {len(foreign):,} of the student's {len(student.pieces):,} tokens, such as {foreign[-1]!r}"
+        advice = "choose one with the student's tokenizer, or the model that it was shrunk from"
+        raise FasthugsError(f"The teacher {name} {cause}; {advice}.")
+
+    def loaded(folder: str) -> WrappedModel:
+        hf_model, origin = load_with_head(_TrainedHead(), folder, own, hub=hub)
+        return _InStudentIds(hf_model, own, origin, kept) if len(kept) < own.size else MLMModel(hf_model, own, origin)
+
+    members = members_of(name)
+    teacher = Ensemble(list(map(loaded, members))) if members else loaded(checkpoint_at(name))
+    return teacher.eval().requires_grad_(False)
+
+# %% ../../../nbs/jobs/mlm/objective.ipynb #fc5b58dd
+def soft_cross_entropy(
+    student: Tensor,  # logits `[targets, outputs]`; a model may have more outputs than there are tokens
+    teacher: Tensor,  # logits `[targets, tokens]`
+    counted: Tensor,  # False for the empty slots that XLA's fixed shapes have
+    temperature: float,
+) -> Tensor:
+    "The mean over the counted targets, and 0 for none."
+    guesses = (student.float() / temperature).log_softmax(-1)[:, : teacher.shape[1]]
+    each = -((teacher.float() / temperature).softmax(-1) * guesses).sum(-1)
+    return temperature**2 * (each * counted).sum() / counted.sum().clamp(min=1)
+
+# %% ../../../nbs/jobs/mlm/objective.ipynb #0f373c4d
+class Distillation(MaskedModelling):
+    "Predicts the hidden tokens, and what the model `teacher` guesses for them."
+
+    def __init__(self, teacher: PathLike, weight: float, temperature: float, hub: Hub) -> None:
+        super().__init__()
+        check_range(0, ends="(]", teacher_weight=weight, teacher_temperature=temperature)
+        self.source, self.weight, self.temperature, self.hub = teacher, weight, temperature, hub
+
+    @property
+    def teacher(self) -> WrappedModel:
+        return cast(WrappedModel, self.frozen["teacher"])
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "frozen": {}}  # an exported learner loads its teacher again if it trains on
+
+    def start(self, model: WrappedModel, dls: DataLoaders) -> None:
+        self._load_for(dls)
+        super().start(model, dls)
+
+    def check(self, dls: DataLoaders) -> None:
+        super().check(dls)
+        self._load_for(dls)
+
+    def load(self, student: Vocab) -> None:
+        "Load the teacher, or refuse it."
+        self.frozen["teacher"] = load_teacher(self.source, student, self.hub)
+
+    def _load_for(self, dls: DataLoaders) -> None:
+        if not self.frozen and (masker := masker_of(dls.train)):
+            self.load(masker.vocab)
+        limit, length = self.teacher.max_length, getattr(dls.train, "max_seq_len", 0)
+        if limit and length > limit:
+            raise FasthugsError(
+                f"The teacher {self.source} takes rows of at most {limit} tokens, and these have up to {length}; "
+                f"set max_seq_len to {limit}."
+            )
+
+    def forward(self, model: WrappedModel, batch: Batch) -> Output:
+        if not self.training:
+            return super().forward(model, batch)
+        self.teacher.fast = model.fast
+        with torch.no_grad():  # first, so that its activations are gone before the student's are kept
+            taught = self.teacher(batch.ids, batch.targets)[:, : model.vocab.size]
+        pred = model(batch.ids, batch.targets)
+        loss = self.weight * soft_cross_entropy(pred, taught, batch.answers != IGNORE, self.temperature)
+        return Output(pred, extra_loss=loss - loss.detach())
+
+    def identity(self) -> dict[str, object]:
+        return self.config_entries() | {"teacher": self.teacher.origin.weights_hash}  # by content, so it can move
+
+    def config_entries(self) -> dict[str, object]:
+        teacher = located(os.path.expanduser(self.source))
+        return {"teacher": teacher, "teacher_weight": self.weight, "teacher_temperature": self.temperature}
+
+    def inputs(self) -> dict[str, str]:
+        return {"teacher": os.fspath(self.source)}
+
+    def export(self, model: WrappedModel, dls: DataLoaders, path: PathLike, facts: Mapping[str, object]) -> Path:
+        is_public = self.frozen and base_model(self.teacher) == self.source  # a card names no folder
+        entries = self.config_entries() | {"teacher": self.source if is_public else "an unpublished model"}
+        return super().export(model, dls, path, {**facts, **entries})
+
+# %% ../../../nbs/jobs/mlm/objective.ipynb #d4635dbc
+def masked_objective(
+    teacher: PathLike | Distillation | None, teacher_weight: float, teacher_temperature: float, hub: Hub
+) -> MaskedModelling:
+    "Distillation if there is a `teacher`. `hub` is the student's, so its revision is not used for the teacher."
+    if isinstance(teacher, Distillation):
+        return teacher
+    if teacher is not None:
+        return Distillation(teacher, teacher_weight, teacher_temperature, replace(hub, revision=None))
+    if (teacher_weight, teacher_temperature) != (1, 1):
+        raise FasthugsError("teacher_weight and teacher_temperature are for distilling; give a teacher too.")
+    return MaskedModelling()

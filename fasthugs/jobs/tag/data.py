@@ -34,7 +34,7 @@ from ...text.reading.files import find_files
 from ...text.reading.sources import Paths, Source, Texts, matches_in
 from ...text.split import held_out_part, parts_of
 from ...text.storage.store import MemoryStore
-from ...text.vocabulary.ragged import Ragged
+from ...text.vocabulary.tokenizing import Ragged
 from ...text.vocabulary.vocab import Vocab, digest
 from ...text.vocabulary.words import joined_spans, token_ends
 

@@ -24,7 +24,7 @@ from ...errors import FasthugsError, first_line
 from ...folders import PathLike, marker, read_manifest, recovered, write_json
 from ..reading.documents import Document, Pair, ReadingLog
 from ..split import Keyed
-from ..vocabulary.ragged import NO_PAIR, Ragged
+from ..vocabulary.tokenizing import NO_PAIR, Ragged
 from ..vocabulary.vocab import Vocab, digest
 
 # %% ../../../nbs/text/storage/store.ipynb #d0abc65f

@@ -113,7 +113,7 @@ def _settings_of(tok: PreTrainedTokenizerFast) -> dict[str, object]:
     return kept | {"extra_special_tokens": [added.get(str(token), token) for token in tok.extra_special_tokens]}
 
 
-def check_trimmable(vocab: Vocab) -> None:
+def check_editable(vocab: Vocab) -> None:
     "Refuse a tokenizer that has no definition to edit."
     if not vocab.tok.is_fast:
         name = type(vocab.tok).__name__
@@ -137,7 +137,7 @@ def extend_tokenizer(
     """
     check_counts(new_words=new_words, min_count=min_count)
     vocab, given = Vocab.of(tok), source_or_words
-    check_trimmable(vocab)
+    check_editable(vocab)
     backend = vocab.tok.backend_tokenizer
     if _is_word_list(given):
         found = _listed_forms(backend, sorted(given) if isinstance(given, set) else given)
@@ -152,7 +152,9 @@ def extend_tokenizer(
     base = vocab.name if vocab.has_model else record.get("base", "")
     # The generic class keeps the definition as it is; a model's own class would rebuild it on loading.
     kept = _settings_of(vocab.tok) | {EXTENSION_KEY: {"base": base, "pieces": pieces}}
-    if vocab.has_model and "max_seq_len" in notes_in(vocab._config):  # away from its model, this is taken for the limit
+    if vocab.has_model and "max_seq_len" in notes_in(
+        vocab.model_config
+    ):  # away from its model, this is taken for the limit
         kept["model_max_length"] = vocab.max_length
     return PreTrainedTokenizerFast(tokenizer_object=extended, name_or_path=base, **kept)
 

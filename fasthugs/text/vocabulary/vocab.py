@@ -21,11 +21,13 @@ from ...errors import FasthugsError
 from ...folders import PathLike
 from ...hub import Hub, is_rotary, members_of, usable_length
 from ..reading.documents import Document, Pair, texts_of
-from .ragged import NO_PAIR, Ragged, SpecialTokens
 from fasthugs.text.vocabulary.tokenizing import (
+    NO_PAIR,
     AnyLiteralTokenizer,
     LiteralPythonTokenizer,
     LiteralTokenizer,
+    Ragged,
+    SpecialTokens,
     definition,
     encode_in_parts,
 )
@@ -64,7 +66,7 @@ class Vocab:
         self.mask_id: int = self.tok.mask_token_id
         self.pad_id: int = self.tok.pad_token_id
         stated: int | None = self.tok.model_max_length if self.tok.model_max_length < 1e9 else None
-        self.max_length = (usable_length(self._config) if self.has_model else None) or stated
+        self.max_length = (usable_length(self.model_config) if self.has_model else None) or stated
         if not len(self.ordinary_ids):  # transformers makes up an empty tokenizer for a folder without one
             raise FasthugsError(f"{self.name or 'The tokenizer'} has no vocabulary; give one with tokenizer files.")
 
@@ -106,7 +108,7 @@ class Vocab:
         return np.flatnonzero(~self.is_special)
 
     @cached_property
-    def _config(self) -> Any:
+    def model_config(self) -> Any:
         try:
             return self.hub.config(self.name) if self.name else None
         except FasthugsError:  # a tokenizer by itself
@@ -115,12 +117,12 @@ class Vocab:
     @property
     def has_model(self) -> bool:
         "Whether the tokenizer came from a model's checkpoint."
-        return self._config is not None
+        return self.model_config is not None
 
-    def _limit_for(self, asked: int | None) -> int | None:
+    def length_limit(self, asked: int | None) -> int | None:
         "`max_length`, or the greater length that was `asked` for if the model has rotary positions."
         is_longer = asked and self.max_length and asked > self.max_length
-        return asked if is_longer and self.has_model and is_rotary(self._config) else self.max_length
+        return asked if is_longer and self.has_model and is_rotary(self.model_config) else self.max_length
 
     @cached_property
     def fingerprint(self) -> str:

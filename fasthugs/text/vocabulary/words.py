@@ -15,8 +15,7 @@ from itertools import pairwise
 import numpy as np
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from .ragged import Ragged
-from .tokenizing import LiteralTokenizer
+from .tokenizing import LiteralTokenizer, Ragged
 from .vocab import Vocab
 
 # %% ../../../nbs/text/vocabulary/words.ipynb #1d5c20f7
