@@ -34,7 +34,8 @@ def test_any_stands_fewer_than_20_times_in_1000_lines():
 
 
 def test_nothing_outside_the_jobs_and_the_entrances_names_a_job():
-    job = r"\b(dl|train|model|objective)\.(labels|tags)\b|(Classifier|Tagger|MLM)(DataLoaders|Learner)|\b(Labels|Tags|LabelledDL|TaggedDL)\b"
+    job = r"\b(dl|train|model|objective)\.(labels|tags)\b|"
+    job += r"(Classifier|Tagger|MLM)(DataLoaders|Learner)|\b(Labels|Tags|LabelledDL|TaggedDL)\b"
     assert {name.split("/")[0] for name in matching(job)} <= {"jobs", "cli", "lm.py"} and matching(job, "jobs")
 
 
@@ -61,6 +62,6 @@ def test_the_page_lists_what_we_use_of_fastais_insides():
         "fake_l",
     }
     ours = "".join(text for name, text in SOURCES.items() if "fastai" in text)
-    used = private & set(re.findall(r"\w+", ours))
+    used = private & set(re.findall(r"(?<![}\w])\w+", ours))
     section = (ROOT / "docs/architecture.md").read_text().partition("fastai's insides")[2].partition("\n## ")[0]
     assert set(re.findall(r"`(_\w+|fake_l)`", section)) == used and len(used) <= 13
