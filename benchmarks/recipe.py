@@ -17,7 +17,7 @@ from race import Track, Trial
 
 from fasthugs.lm import PRESETS, Callback
 from fasthugs.options import default_lr
-from fasthugs.train.stepping import run_fraction
+from fasthugs.train.schedule import run_fraction
 
 
 def zeroing(*names: str):

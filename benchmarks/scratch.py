@@ -19,7 +19,7 @@ from race import LENGTH, Track, Trial
 from transformers import AutoTokenizer, DataCollatorForLanguageModeling, ModernBertForMaskedLM, TrainerCallback
 
 from fasthugs.lm import PRESETS, read_documents
-from fasthugs.train.stepping import lr_factor
+from fasthugs.train.schedule import lr_factor
 
 
 class PeerSchedule(TrainerCallback):

@@ -34,7 +34,7 @@ from .devices.data_parallel import launch
 from .devices.hogwild import Hogwild
 from .errors import FasthugsError, FasthugsWarning
 from .evaluate.doctor import doctor
-from .evaluate.losses import compare_models, evaluate, pseudo_log_likelihood, pseudo_perplexity
+from .evaluate.losses import compare_models, evaluate
 from .evaluate.probe import probe
 from .evaluate.runs import compare_runs
 from .evaluate.seeds import comparison_for, train_ensemble
@@ -43,17 +43,18 @@ from .jobs.classify.data import ClassifierDataLoaders
 from .jobs.classify.learner import ClassifierLearner, classifier_learner
 from .jobs.fine_tuning import ClassificationInterpretation
 from .jobs.learner import objective_learner
+from .jobs.load_pretrained import JOBS, load_learner, load_pretrained
 from .jobs.mlm.choosing import choose_preset
 from .jobs.mlm.data import MLMBlock, MLMDataLoaders
 from .jobs.mlm.learner import MLMLearner, mlm_learner
-from .jobs.saved import JOBS, load_learner, load_pretrained
 from .jobs.tag.data import TaggerDataLoaders
 from .jobs.tag.learner import TaggerLearner, tagger_learner
 from .model.heads import Head
 from .model.presets import PRESETS
+from .probes.likelihood import pseudo_log_likelihood, pseudo_perplexity
 from .runs.checkpoints import Checkpointing
+from .runs.length import RunLength, StopOnSignal
 from .runs.reports.logs import RunLog
-from .runs.stopping import RunLength, StopOnSignal
 from .runs.validation import ValidateEvery
 from .surgery.shrink import shrink
 from .surgery.transplant import transplant
@@ -63,8 +64,9 @@ from .text.vocabulary.editing import extend_tokenizer
 from .text.vocabulary.new_tokenizer import train_tokenizer
 from .train.objective import Batch, Objective, Output
 from .train.pruning import MagnitudePruning
+from .train.schedule import Schedule
 from .train.state import TrainingState
-from .train.stepping import SafeStep, Schedule, TokenAccumulation
+from .train.stepping import SafeStep, TokenAccumulation
 
 # %% ../nbs/lm.ipynb #f33581ba
 compare_classifiers = comparison_for(JOBS["classify"])

@@ -60,8 +60,8 @@ website:
                text/vocabulary/vocab.ipynb, text/vocabulary/words.ipynb]
           - section: data
             contents:
-              [data/corpus.ipynb, data/dataloaders.ipynb, data/display.ipynb, data/loader.ipynb, data/masking.ipynb,
-               data/options.ipynb, data/rows.ipynb, data/transforms.ipynb, data/workers.ipynb]
+              [data/batching.ipynb, data/corpus.ipynb, data/dataloaders.ipynb, data/display.ipynb, data/loader.ipynb,
+               data/masking.ipynb, data/options.ipynb, data/rows.ipynb, data/transforms.ipynb]
           - section: model
             contents:
               [model/attention.ipynb, model/description.ipynb, model/encoders.ipynb, model/export.ipynb,
@@ -71,7 +71,8 @@ website:
             contents:
               [train/checking.ipynb, train/learner.ipynb, train/loop.ipynb, train/metrics.ipynb, train/objective.ipynb,
                train/optimizer.ipynb, train/order.ipynb, train/placement.ipynb, train/precision.ipynb,
-               train/pruning.ipynb, train/state.ipynb, train/stepping.ipynb, train/stock_callbacks.ipynb]
+               train/pruning.ipynb, train/schedule.ipynb, train/state.ipynb, train/stepping.ipynb,
+               train/stock_callbacks.ipynb]
           - section: devices
             contents:
               [devices/choice.ipynb, devices/data_parallel.ipynb, devices/hogwild.ipynb, devices/xla.ipynb]
@@ -81,12 +82,12 @@ website:
                probes/retrieval.ipynb]
           - section: runs
             contents:
-              [runs/checkpoints.ipynb, runs/dry_run.ipynb, runs/folder.ipynb, runs/identity.ipynb, runs/run.ipynb,
-               runs/seen.ipynb, runs/settings.ipynb, runs/stopping.ipynb, runs/trial.ipynb, runs/validation.ipynb,
-               runs/reports/logs.ipynb, runs/reports/records.ipynb, runs/reports/trackers.ipynb]
+              [runs/checkpoints.ipynb, runs/config.ipynb, runs/dry_run.ipynb, runs/folder.ipynb, runs/identity.ipynb,
+               runs/length.ipynb, runs/options.ipynb, runs/run.ipynb, runs/seen.ipynb, runs/trial.ipynb,
+               runs/validation.ipynb, runs/reports/logs.ipynb, runs/reports/records.ipynb, runs/reports/trackers.ipynb]
           - section: jobs
             contents:
-              [jobs/fine_tuning.ipynb, jobs/learner.ipynb, jobs/saved.ipynb, jobs/classify/data.ipynb,
+              [jobs/fine_tuning.ipynb, jobs/learner.ipynb, jobs/load_pretrained.ipynb, jobs/classify/data.ipynb,
                jobs/classify/labels.ipynb, jobs/classify/learner.ipynb, jobs/classify/options.ipynb,
                jobs/mlm/choosing.ipynb, jobs/mlm/data.ipynb, jobs/mlm/learner.ipynb, jobs/mlm/objective.ipynb,
                jobs/tag/data.ipynb, jobs/tag/learner.ipynb, jobs/tag/options.ipynb, jobs/tag/reading.ipynb,
@@ -100,8 +101,8 @@ website:
               [surgery/grafting.ipynb, surgery/resizing.ipynb, surgery/shrink.ipynb, surgery/transplant.ipynb]
           - section: cli
             contents:
-              [cli/commands.ipynb, cli/flags.ipynb, cli/grammar.ipynb, cli/main.ipynb, cli/training.ipynb]
+              [cli/commands.ipynb, cli/flags.ipynb, cli/main.ipynb, cli/training.ipynb]
           - section: shared
             contents:
-              [console.ipynb, errors.ipynb, folders.ipynb, hub.ipynb, lm.ipynb, main.ipynb, migrate.ipynb,
-               options.ipynb, quiet_imports.ipynb]
+              [errors.ipynb, folders.ipynb, hub.ipynb, lm.ipynb, main.ipynb, migrate.ipynb, options.ipynb,
+               quiet_imports.ipynb]

@@ -16,16 +16,15 @@ from typing import Any
 
 from .. import lm
 from .training import check_dataset_flags, fine_tune, pretrain, show, top_k_in, with_sources
-from ..console import EXIT_CODES
 from ..data.corpus import stores_of
 from ..data.options import BatchOptions, DataOptions, Keywords, only
-from ..errors import FasthugsError, FasthugsWarning
+from ..errors import EXIT_CODES, FasthugsError, FasthugsWarning
 from ..evaluate.runs import compared, side_by_side
 from ..evaluate.seeds import RunStoppedError
 from ..evaluate.table import as_records
 from ..folders import check_not_input, check_ours, check_writable
 from ..hub import Hub
-from ..jobs.saved import JOBS
+from ..jobs.load_pretrained import JOBS
 from ..jobs.tag.options import TagOptions
 from ..model.export import check_unedited
 from ..text.options import ReadOptions

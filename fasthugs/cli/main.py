@@ -11,25 +11,32 @@ import warnings
 from copy import copy
 from functools import reduce
 from io import TextIOWrapper
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from .. import __version__
-from .flags import Command, Parser, as_flag, read_value
-from .grammar import COMMANDS
-from ..console import silence
-from ..errors import FasthugsError, FasthugsWarning, printable, suggestion
+from .flags import COMMANDS, Command, Parser, as_flag, read_value
+from ..errors import FasthugsError, FasthugsWarning, printable, silence, suggestion
 from ..options import CONFIG_FORMAT
 
 # %% ../../nbs/cli/main.ipynb #acb09586
+def _strays(data: list[str], argv: list[str]) -> list[str]:
+    "The words of `data` after its first stretch in `argv`."
+    words = [word for word in argv if word != "--"]
+    stretches = (commonprefix([data, words[start:]]) for start in range(len(words)))
+    return data[max(map(len, stretches), default=0) :]
+
+
 def _given(command: Command, argv: list[str]) -> dict[str, Any]:
     "The settings that `argv` itself gives, as text."
     found, rest = Parser(command, whole=False).parse_known_args(argv)
     found, unknown = (parser := Parser(command)).parse_known_args(rest, found)
-    if not unknown:
-        return {name: value for name, value in vars(found).items() if value not in (None, [])}
+    given = {name: value for name, value in vars(found).items() if value not in (None, [])}
+    if not (unknown := unknown or _strays(given.get("data", []), argv)):
+        return given
     word, known = unknown[0].partition("=")[0], {as_flag(name): flag for name, flag in command.flags.items()}
     if word in known:
         hint = f"give {known[word].metavar} without one, as in `fasthugs {command.usage}`"

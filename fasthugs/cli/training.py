@@ -23,13 +23,13 @@ from ..folders import check_not_input, check_ours
 from ..hub import Hub
 from ..jobs.fine_tuning import TopK
 from ..jobs.learner import EncoderLearner, Job
+from ..jobs.load_pretrained import JOBS, PRETRAINING
 from ..jobs.mlm.choosing import settled, with_choice
-from ..jobs.saved import JOBS, PRETRAINING
 from ..model.lora import check_lora
 from ..model.presets import preset_named
 from ..options import RECIPES, check_counts, check_whole, names
 from ..runs.folder import kept_instead
-from ..runs.settings import RunSettings
+from ..runs.options import RunSettings
 from ..text.reading.sources import Paths, matches_in
 from ..text.storage.cache import HubSplit, fetched
 from ..text.writing import write_table

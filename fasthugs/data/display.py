@@ -16,9 +16,8 @@ from typing import Any, NamedTuple, Self
 import pandas as pd
 from torch import Tensor
 
-from ..console import in_notebook
 from .masking import IGNORE
-from ..errors import printable
+from ..errors import in_notebook, printable
 from ..text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/data/display.ipynb #6e72ecfe

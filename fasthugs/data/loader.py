@@ -21,13 +21,13 @@ from fastai.torch_core import to_device
 from fasttransform import Pipeline
 from torch import Tensor
 
+from .batching import BatchOrder, Mixture, Pass, is_spawned, made_by_workers
 from .corpus import Corpus, Stages, tokenize_items
 from .display import MaskedRows, shown
 from .masking import IGNORE
 from .options import BatchOptions
-from .rows import BatchOrder, Mixture, Pass, Rows
+from .rows import Rows
 from .transforms import KeyedIds, MLMTokensLabels
-from .workers import is_spawned, made_by_workers
 from ..errors import FasthugsError
 from ..options import check_counts
 from ..text.options import DEFAULT_SEED

@@ -15,9 +15,8 @@ from multiprocessing.process import BaseProcess
 import torch
 from fastai.callback.core import CancelBatchException
 
-from ..console import leave_signals_to_parent
 from ..data.loader import own_loaders
-from ..errors import FasthugsError
+from ..errors import FasthugsError, leave_signals_to_parent
 from ..options import check_counts
 from ..text.randomness import derive
 from ..train.learner import ObjectiveLearner

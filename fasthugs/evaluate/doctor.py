@@ -24,7 +24,7 @@ from ..devices.choice import choose_device, placement_for
 from ..errors import first_line, printable
 from ..hub import without_weight_bars
 from ..jobs.learner import EncoderLearner
-from ..jobs.saved import PRETRAINING
+from ..jobs.load_pretrained import PRETRAINING
 from ..model.description import library_versions
 from ..model.kernels import has_fast_bf16, mkl_is_slow
 from ..options import PRECISIONS, check_choice

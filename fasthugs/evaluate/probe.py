@@ -22,7 +22,7 @@ from ..errors import FasthugsError
 from .intervals import Figure, with_intervals
 from ..folders import PathLike
 from ..hub import Hub, checkpoint_at, members_of, without_load_report
-from ..jobs.saved import load_pretrained
+from ..jobs.load_pretrained import load_pretrained
 from ..model.loading import completed
 from ..model.origin import LOADING, Origin, module_files, warn_of_missing
 from ..model.wrapper import WrappedModel

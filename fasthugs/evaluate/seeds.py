@@ -28,8 +28,8 @@ from ..model.wrapper import Ensemble
 from ..options import check_counts, from_keywords, names, takes
 from ..runs.checkpoints import CheckpointFolder
 from ..runs.folder import back_to_start, replacing_error
+from ..runs.options import RunSettings
 from ..runs.seen import seen_by, seen_by_learner, together, unseen
-from ..runs.settings import RunSettings
 from ..text.split import DEFAULT_SHARE
 from ..text.writing import write_table
 from ..train.placement import move_keeping_ties

@@ -41,10 +41,10 @@ from ..model.origin import weights_sample
 from ..model.wrapper import Ensemble, WrappedModel
 from ..options import from_keywords, option, takes
 from ..runs.dry_run import DryRunReport, dry_run
+from ..runs.options import RunSettings
 from ..runs.reports.records import data_for_card
 from ..runs.run import Run
 from ..runs.seen import pass_on, seen_by_learner, unseen
-from ..runs.settings import RunSettings
 from ..text.options import ReadOptions
 from ..text.randomness import derive
 from ..text.vocabulary.vocab import Vocab

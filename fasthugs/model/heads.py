@@ -77,13 +77,13 @@ class Head:
                 "choose an encoder such as BERT, RoBERTa or ModernBERT."
             ) from error
 
-    def from_checkpoint(self, name: str, hub: Hub) -> tuple[StockModel, Origin]:
-        "The checkpoint `name`, with the head that it has if that suits, and otherwise with a new one."
-        known = self.outputs_in(config := hub.config(name))
+    def from_checkpoint(self, name: str, folder: str, hub: Hub) -> tuple[StockModel, Origin]:
+        "The checkpoint `name` from its whole `folder`, with its own head if that suits, and otherwise a new one."
+        known = self.outputs_in(config := hub.config(folder))
         self.configure(config)
         with without_load_report(head_may_differ=True):
             hf_model, report = hub.load(
-                self.auto_class, name, "encoder", config=config, ignore_mismatched_sizes=True, **LOADING
+                self.auto_class, folder, "encoder", config=config, ignore_mismatched_sizes=True, **LOADING
             )
         new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
         if self._reordered(hf_model, known):
@@ -189,12 +189,12 @@ class MaskedHead(Head):
     def __init__(self) -> None:
         super().__init__(AutoModelForMaskedLM)
 
-    def from_checkpoint(self, name: str, hub: Hub) -> tuple[StockModel, Origin]:
+    def from_checkpoint(self, name: str, folder: str, hub: Hub) -> tuple[StockModel, Origin]:
         with without_load_report():
-            hf_model, report = with_stored_head(name, hub)
+            hf_model, report = with_stored_head(folder, hub)
             spare = {}
             if any("pooler" in key for key in report["unexpected_keys"]):  # classifiers start from it
-                base, base_report = hub.load(AutoModel, name, "model", **LOADING)
+                base, base_report = hub.load(AutoModel, folder, "model", **LOADING)
                 pooler = {
                     key: weight
                     for key, weight in base.state_dict().items()

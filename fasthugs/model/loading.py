@@ -11,13 +11,13 @@ import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import AutoModel, AutoModelForMaskedLM, PretrainedConfig
+from transformers import AutoModelForMaskedLM, PretrainedConfig
 
 from ..errors import FasthugsError
 from ..folders import PathLike, built_once, check_undamaged
@@ -32,17 +32,19 @@ from .origin import Origin, module_files, origin_of_built, start_hash
 from .presets import preset_named
 from ..text.storage.cache import cache_folder
 from ..text.vocabulary.editing import EXTENSION_KEY
-from ..text.vocabulary.new_tokenizer import write_tokenizer
 from ..text.vocabulary.vocab import Vocab, digest
 
 # %% ../../nbs/model/loading.ipynb #dd2c2d4f
+def _head_in(config: PretrainedConfig) -> Head:
+    stock_class = getattr(transformers, next(iter(config.architectures or ()), ""), AutoModelForMaskedLM)
+    return MaskedHead() if stock_class.__name__.endswith("MaskedLM") else Head(stock_class, id2label=config.id2label)
+
+
 def _from_adapters(folder: Path, hub: Hub, export: Path) -> None:
     base = json.loads((folder / BASE_FILE).read_bytes())
     if not (base["lora"] and base["name"]):
         raise FasthugsError("its model was given in Python")
-    config, vocab = hub.config(folder), Vocab(folder / "stock", hub)
-    stock_class = getattr(transformers, config.architectures[0], AutoModelForMaskedLM)
-    head = MaskedHead() if stock_class.__name__.endswith("MaskedLM") else Head(stock_class, id2label=config.id2label)
+    head, vocab = _head_in(hub.config(folder)), Vocab(folder / "stock", hub)
     start = folder.resolve().parents[1] / "start"  # which outlasts the run that it came from
     hf_model, origin = load_with_head(
         head, start if start.exists() else base["name"], vocab, hub=replace(hub, revision=base["revision"])
@@ -57,24 +59,19 @@ def _from_adapters(folder: Path, hub: Hub, export: Path) -> None:
 # %% ../../nbs/model/loading.ipynb #bdf9d050
 def _from_weights(folder: Path, hub: Hub, export: Path, head: Head | None) -> None:
     run, vocab, weights = folder.resolve().parents[1], Vocab(folder, hub), load_file(folder / "model.safetensors")
-    preset = None if (run / "model/config.json").exists() else preset_named(saved_settings(run).get("model"))
-    config = preset.config() if preset else hub.config(folder)
-    config = config_for(config, vocab) if saved_settings(run).get("scratch") else config
-    if (rows := {len(weight) for name, weight in weights.items() if "word_embeddings" in name}) == {vocab.size}:
-        config.vocab_size = rows.pop()  # grown for added words
-    if head:
-        head.configure(config)
-    with torch.device("meta"):
-        shapes = {name: weight.shape for name, weight in AutoModel.from_config(config).state_dict().items()}
-    stored = {name.partition(".")[2]: weight.shape for name, weight in weights.items()}
-    began = json.loads((folder / "state.json").read_bytes())["identity"]
-    fits = all(stored.get(name) == shape for name, shape in shapes.items() if "pooler" not in name)
-    if not fits or began["tokenizer"] != vocab.fingerprint:
+    settings: dict[str, Any] = saved_settings(run)
+    if (run / "model/config.json").exists():
+        head, settings = _head_in(hub.config(folder)), {"model": run / "model"}
+    if not settings.get("model"):
+        raise FasthugsError("its model was given in Python")
+    head, hub = head or MaskedHead(), replace(hub, revision=settings.get("revision"))
+    hf_model, origin = load_with_head(head, settings["model"], vocab, not settings.get("scratch"), hub)
+    encoder = hf_model.base_model.named_parameters(hf_model.base_model_prefix)
+    fits = all(name in weights and weights[name].shape == weight.shape for name, weight in encoder)
+    if not fits or json.loads((folder / "state.json").read_bytes())["identity"]["tokenizer"] != vocab.fingerprint:
         raise FasthugsError("its model or tokenizer has changed since")
-    config.architectures = [type(head.from_config(config, hub)).__name__] if head else config.architectures
-    config.save_pretrained(export)
-    shutil.copy(folder / "model.safetensors", export)
-    write_tokenizer(vocab.tok, export, hub)
+    save_pretrained(head.wrap(hf_model, vocab, origin, fast=True), export)
+    save_file(origin.spare_weights | weights, export / "model.safetensors", metadata={"format": "pt"})
 
 # %% ../../nbs/model/loading.ipynb #3ef1d285
 def completed(name: str, hub: Hub, head: Head | None = None) -> str:
@@ -125,8 +122,8 @@ def load_with_head(
             check_architecture(hf_model := head.from_config(config_for(config, vocab), hub))
             return preset.start(hf_model) if preset else hf_model, Origin(name, False, hub.revision, "random")
         if name:
-            hf_model, origin = head.from_checkpoint(whole := completed(checkpoint_at(name), hub), hub)
-            origin.name = checkpoint_at(name)
+            whole = completed(checkpoint := checkpoint_at(name), hub)
+            hf_model, origin = head.from_checkpoint(checkpoint, whole, hub)
         elif isinstance(model, nn.Module) and hasattr(model, "config") and head.is_on(model):
             head.adopt(hf_model := model)
             origin = origin_of_built(model)

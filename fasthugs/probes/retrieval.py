@@ -18,9 +18,8 @@ import torch.nn.functional as F
 from fastcore.basics import chunked
 from torch import Tensor, nn
 
-from ..console import progress_bar
 from ..data.loader import default_length
-from ..errors import FasthugsError, first_line
+from ..errors import FasthugsError, first_line, progress_bar
 from ..model.attention import to_device
 from ..model.origin import ENCODER_SETTINGS
 from ..model.wrapper import WrappedModel

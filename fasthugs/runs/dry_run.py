@@ -35,8 +35,8 @@ from ..folders import PathLike, writing_to
 from ..options import from_keywords
 from ..probes.chosen import means
 from .checkpoints import distinct_weights, pack
+from .options import RunSettings
 from .run import Run
-from .settings import RunSettings
 from .trial import left_as_it_was, row_lengths, trying, with_batches
 from ..text.reading.documents import Pair, ReadingLog, texts_of
 from ..text.reading.sources import Paths, matches_in, read_source
@@ -44,8 +44,9 @@ from ..text.storage.report import report_on
 from ..text.storage.store import TokenStore, is_store
 from ..train.learner import ObjectiveLearner
 from ..train.order import Order
+from ..train.schedule import Schedule
 from ..train.state import LoopCallback
-from ..train.stepping import SafeStep, Schedule
+from ..train.stepping import SafeStep
 
 # %% ../../nbs/runs/dry_run.ipynb #5ec9e8e1
 ROUND = 8  # batches

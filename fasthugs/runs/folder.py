@@ -26,10 +26,10 @@ from ..model.loading import completed, load_with_head
 from ..model.lora import stock_name
 from ..model.origin import Origin
 from .checkpoints import KEPT, CheckpointFolder, Tree, Weights
-from .identity import EARLIER_TRAINING, Config, config_text, is_plain
+from .config import EARLIER_TRAINING, Config, config_text, is_plain
+from .options import RunSettings
 from .reports.records import data_for_card, read_metrics, results_for_card
 from .seen import seen_by_learner, spoilt, write_seen
-from .settings import RunSettings
 from ..train.learner import ObjectiveLearner
 from ..train.order import Order
 from ..train.state import RunCallback

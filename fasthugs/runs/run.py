@@ -19,21 +19,20 @@ from fastai.callback.tracker import ReduceLROnPlateau
 from fastcore.foundation import L
 
 from .. import migrate
-from ..console import in_notebook
 from ..data.loader import own_loader
 from ..devices.choice import choose_device
 from ..devices.hogwild import Hogwild
-from ..errors import FasthugsError
+from ..errors import FasthugsError, in_notebook
 from ..folders import PathLike, check_not_input, check_ours
 from ..hub import saved_settings
 from ..model.description import inherited_settings, settings_to_remember
 from .checkpoints import CheckpointFolder, Checkpointing, Tree, keep_split
+from .config import Config, resolved_config
 from .folder import RunFolder, back_to_start, check_model_is_safe
-from .identity import Config, resolved_config
+from .length import RunLength, StopOnSignal
+from .options import CONTINUED, FROM_SCRATCH, RunSettings, in_seconds
 from .reports.logs import NotebookReport, RunLog
 from .seen import hold_apart
-from .settings import CONTINUED, FROM_SCRATCH, RunSettings, in_seconds
-from .stopping import RunLength, StopOnSignal
 from .trial import OPT_FUNCS, found_lr, stepping, with_batch_size
 from fasthugs.runs.validation import (
     ValidateEvery,
@@ -46,8 +45,9 @@ from ..text.randomness import derive
 from ..train.learner import ObjectiveLearner
 from ..train.precision import MixedPrecision
 from ..train.pruning import MagnitudePruning
+from ..train.schedule import Schedule
 from ..train.state import Callbacks, TrainingState, overriding, seeded
-from ..train.stepping import SafeStep, Schedule, TokenAccumulation
+from ..train.stepping import SafeStep, TokenAccumulation
 
 # %% ../../nbs/runs/run.ipynb #bf5ce4b0
 def resolved_settings(

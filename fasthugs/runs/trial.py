@@ -26,13 +26,13 @@ from fastcore.imports import noop
 from fastcore.xtras import modified_env
 from matplotlib.figure import Figure
 
+from ..data.batching import BatchOrder
 from ..data.dataloaders import with_loaders
 from ..data.loader import ShuffledSortedDL
-from ..data.rows import BatchOrder
 from ..devices.choice import free_memory, used_memory, watching_memory
 from ..errors import FasthugsError, warn
 from ..folders import claim, replacing_file
-from .settings import RunSettings
+from .options import RunSettings
 from ..text.randomness import derive
 from ..train.learner import ObjectiveLearner
 from ..train.metrics import SmoothLoss, TargetMean

@@ -27,7 +27,7 @@ from ..errors import FasthugsError
 from ..options import check_counts, names
 from ..probes.base import Probe
 from ..probes.chosen import check_suits, means, read_probes
-from .settings import RunSettings
+from .options import RunSettings
 from ..text.options import ReadOptions
 from ..text.reading.columns import Remembered
 from ..text.reading.files import COMPRESSED_SUFFIXES, expand

@@ -17,10 +17,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..console import progress_bar
 from ..data.loader import ShuffledSortedDL
 from ..data.masking import IGNORE
-from ..errors import FasthugsError
+from ..errors import FasthugsError, progress_bar
 from ..hub import StockModel
 from ..model.attention import Targets
 from ..model.fitting import vocabulary_weights

@@ -23,7 +23,7 @@ from ..data.transforms import MLMTokenizer
 from ..errors import FasthugsError
 from ..folders import PathLike, check_not_input, check_ours
 from ..hub import Hub, StockModel, members_of
-from ..jobs.saved import JOBS, job_of, load_pretrained
+from ..jobs.load_pretrained import JOBS, job_of, load_pretrained
 from ..model.export import check_replaceable
 from ..options import check_counts, from_keywords, names, takes
 from ..runs.seen import pass_on, seen_by

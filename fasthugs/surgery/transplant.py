@@ -21,7 +21,7 @@ from ..data.options import Keywords
 from ..errors import FasthugsError, warn
 from ..folders import PathLike, check_not_input, check_ours
 from ..hub import Hub, StockModel, checkpoint_at, members_of
-from ..jobs.saved import JOBS, PRETRAINING, job_of
+from ..jobs.load_pretrained import JOBS, PRETRAINING, job_of
 from ..model.export import check_replaceable, save_pretrained
 from ..model.heads import MaskedHead, MLMModel
 from ..model.loading import load_with_head

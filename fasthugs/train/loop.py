@@ -51,8 +51,8 @@ import traceback
 from collections.abc import Callable
 from contextlib import contextmanager
 
-from ..console import progress_bar
 from ..data.loader import own_loaders
+from ..errors import progress_bar
 from .order import Order
 from .placement import OneDevice
 from .state import StatefulLearner
@@ -245,7 +245,7 @@ class MeasuringLearner(PlacedLearner):
             self.removed_cbs(self._only_for_training()),
             self._usual_precision(cbs),
             self.live.cleanup,
-            explaining_memory(self.dls.valid, self._release),
+            explaining_memory(dl if hasattr(dl, "bs") else self.dls.valid, self._release),
         ):
             if recorder := getattr(self, "recorder", None):  # fastai would wipe the curves of the last fit
                 self.live.cleanup.callback(

@@ -16,8 +16,8 @@ from ..errors import FasthugsError
 from ..model.families import layers_of
 from ..options import check_range
 from .order import Order
+from .schedule import run_fraction
 from .state import RunCallback
-from .stepping import run_fraction
 
 # %% ../../nbs/train/pruning.ipynb #c946e2e0
 _STAGES = 20

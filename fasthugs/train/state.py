@@ -53,7 +53,7 @@ class TrainingState:
 
     @property
     def best_metric(self) -> float | None:
-        "The lowest validation loss so far."
+        "The validation loss at the best step so far."
         return self.best_metrics.get("valid_loss")
 
     @property

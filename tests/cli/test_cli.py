@@ -12,7 +12,7 @@ import yaml
 from helpers import logged, same_weights
 from safetensors.torch import load_file
 
-from fasthugs.cli.grammar import COMMANDS
+from fasthugs.cli.flags import COMMANDS
 from fasthugs.cli.main import main, parse
 from fasthugs.errors import FasthugsError
 
@@ -205,7 +205,9 @@ def test_flags_are_spelt_out_and_auto_keeps_bs():
     Path("a.yml").write_text("bs: 8\nlr: find")
     settings = parse("pretrain", ["--config", "a.yml", "--max-tokens", "auto"])
     assert (settings["bs"], settings["max_tokens"], settings["lr"]) == (8, "auto", "find")
-    assert parse("evaluate", ["m", "--json", "a.txt", "--pseudo", "b.txt"])["data"] == ["a.txt", "b.txt"]
+    assert parse("evaluate", ["m", "--json", "a.txt", "b.txt", "--pseudo"])["data"] == ["a.txt", "b.txt"]
+    with pytest.raises(FasthugsError, match="'more.jsonl' is one argument too many"):
+        parse("pretrain", ["a.txt", "--retrieval", "queries.jsonl", "more.jsonl"])
     assert parse("pretrain", ["--seed", str(2**64 - 1)])["seed"] == 2**64 - 1
 
 

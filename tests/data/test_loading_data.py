@@ -12,7 +12,8 @@ from helpers import TEXTS, original_rows, tiny_dls
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fasthugs.data.rows import BatchOrder, Rows
+from fasthugs.data.batching import BatchOrder
+from fasthugs.data.rows import Rows
 from fasthugs.lm import (
     AddSpecialTokens,
     ColReader,

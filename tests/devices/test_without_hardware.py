@@ -16,7 +16,7 @@ import torch
 from helpers import ROOT, TEXTS, At, Watch, logged, same_weights, tiny_classifier, tiny_learner, tiny_tagger, weights
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 
-from fasthugs.data import workers
+from fasthugs.data import batching as workers
 from fasthugs.hub import Hub
 from fasthugs.lm import Callback, FasthugsError, FasthugsWarning, launch, load_pretrained
 from fasthugs.model import encoders

@@ -131,7 +131,7 @@ def test_a_released_checkpoint_is_a_model(run, monkeypatch):
     for learn in map(load_pretrained, [run, checkpoint]):
         assert all(torch.equal(weight, weights(learn)[name]) for name, weight in saved.items())
     assert "p_cat" in learn.predict("the cat") if run == "classifier" else len(learn.fill_mask("the [MASK]")) == 5
-    assert sorted(Path(run).rglob("*")) == files
+    assert sorted(Path(run).rglob("*")) == files and learn.first_pass  # it has seen the first passes
 
 
 def test_runs_are_compared_by_the_weights_they_kept(tok):

@@ -179,3 +179,8 @@ def test_random_weights_follow_the_seed(checkpoint):
         weights(mlm_learner(tiny_dls(checkpoint, seed=seed), pretrained=False)) for seed in (1, 1, 2)
     )
     assert same_weights(first, again) and not same_weights(first, other)
+
+
+def test_label_smoothing_beside_a_loss_of_ones_own_is_refused(tok):
+    with pytest.raises(FasthugsError, match="set it in your loss_func"):
+        mlm_learner(tiny_dls(tok), tiny_config(), label_smoothing=0.2, loss_func=torch.nn.CrossEntropyLoss())

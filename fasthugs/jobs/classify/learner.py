@@ -247,7 +247,7 @@ class ClassifierLearner(LabelledLearner):
 
     def results(self, dl: LabelledDL | None = None, top_k: TopK = None) -> pd.DataFrame:
         "Like `predict` for the validation set, or the labelled loader `dl`, with the right `answer` beside each text."
-        dl = self.dls.valid if dl is None else dl
+        dl = self._loader(1, dl)
         return self._answers(dl).join(self._predicted(dl, top_k))
 
     def show_results(self, dl: LabelledDL | None = None, max_n: int = 6) -> None:

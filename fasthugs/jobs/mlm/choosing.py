@@ -33,8 +33,8 @@ from ...model.presets import PRESETS, preset_named
 from ...options import takes
 from ...runs.checkpoints import CheckpointFolder
 from ...runs.dry_run import measured_costs
+from ...runs.options import RunSettings, in_seconds
 from ...runs.run import resolved_settings
-from ...runs.settings import RunSettings, in_seconds
 from ...runs.trial import left_as_it_was, row_lengths
 from ...text.options import ReadOptions, SplitOptions
 from ...text.reading.sources import Paths, Source, Texts

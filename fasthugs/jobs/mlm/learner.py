@@ -181,7 +181,11 @@ class MLMLearner(EncoderLearner):
         parts = (dl := own_loader(self._loader(ds_idx, dl), "top_losses")).plan.parts
         top = pd.concat(
             pd.DataFrame(
-                {"corpus": at, "document": numbers, "loss": _mean_losses(self, dl, store, numbers, min_targets)}
+                {
+                    "corpus": at,
+                    "document": numbers.astype(int),
+                    "loss": _mean_losses(self, dl, store, numbers, min_targets),
+                }
             )
             for at, (store, numbers) in enumerate(parts)
         ).sort_values("loss", ascending=not largest, kind="stable", ignore_index=True)[:k]
@@ -280,6 +284,8 @@ def mlm_learner(
         )
     if kwargs.get("loss_func", "auto") == "auto":
         kwargs["loss_func"] = MLMLoss(label_smoothing)
+    elif label_smoothing:
+        raise FasthugsError("label_smoothing belongs to the default loss; set it in your loss_func instead.")
     objective = masked_objective(teacher, teacher_weight, teacher_temperature, pop_hub(dict(kwargs)))
     check_whole(RECIPES[0], RECIPES[-1], recipe=recipe)
     objective.recipe = recipe or objective.recipe

@@ -128,11 +128,11 @@ class MaskedModelling(Objective):
 
 # %% ../../../nbs/jobs/mlm/objective.ipynb #bfcd60db
 class _TrainedHead(MaskedHead):
-    def from_checkpoint(self, name: str, hub: Hub) -> tuple[StockModel, Origin]:
+    def from_checkpoint(self, name: str, folder: str, hub: Hub) -> tuple[StockModel, Origin]:
         with without_load_report():
-            hf_model, report = with_stored_head(name, hub)
+            hf_model, report = with_stored_head(folder, hub)
             is_deberta = hf_model.config.model_type == "deberta-v2"  # only its bare encoder reports version 3's head
-            unused = hub.load(AutoModel, name, "model", **LOADING)[1]["unexpected_keys"] if is_deberta else ()
+            unused = hub.load(AutoModel, folder, "model", **LOADING)[1]["unexpected_keys"] if is_deberta else ()
         if missing := sorted(report["missing_keys"]):
             raise FasthugsError(
                 f"The teacher {name} lacks weights of a masked language model, such as {missing[0]}, so its guesses "
@@ -233,7 +233,8 @@ class Distillation(MaskedModelling):
     def forward(self, model: WrappedModel, batch: Batch) -> Output:
         if not self.training:
             return super().forward(model, batch)
-        self.teacher.fast = model.fast
+        for member in getattr(self.teacher, "members", [self.teacher]):
+            member.fast = model.fast
         with torch.no_grad():  # first, so that its activations are gone before the student's are kept
             taught = self.teacher(batch.ids, batch.targets)[:, : model.vocab.size]
         pred = model(batch.ids, batch.targets)

@@ -21,12 +21,11 @@ import pandas as pd
 from torch import Tensor
 from tqdm import tqdm
 
-from ...console import progress_bar
-from ...errors import warn
+from ...errors import progress_bar, warn
 from ...folders import PathLike, replace_file
+from ..options import tracker_names
 from .records import MetricsFile, Record, plot_of
 from .trackers import Tracking
-from ..settings import tracker_names
 from ...train.order import Order
 from ...train.state import Figures, RunCallback, overriding
 

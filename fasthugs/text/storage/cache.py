@@ -26,8 +26,7 @@ from filelock import Timeout
 from platformdirs import user_cache_path
 
 from ... import __version__
-from ...console import progress_bar
-from ...errors import FasthugsError, first_line, warn
+from ...errors import FasthugsError, first_line, progress_bar, warn
 from fasthugs.folders import (
     PathLike,
     built_once,

@@ -19,8 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...console import progress_bar
-from ...errors import FasthugsError, first_line
+from ...errors import FasthugsError, first_line, progress_bar
 from ...folders import PathLike, marker, read_manifest, recovered, write_json
 from ..reading.documents import Document, Pair, ReadingLog
 from ..split import Keyed
