@@ -53,7 +53,7 @@ from .model.heads import Head
 from .model.presets import PRESETS
 from .probes.likelihood import pseudo_log_likelihood, pseudo_perplexity
 from .runs.checkpoints import Checkpointing
-from .runs.length import RunLength, StopOnSignal
+from .runs.length_and_signals import RunLength, StopOnSignal
 from .runs.reports.logs import RunLog
 from .runs.validation import ValidateEvery
 from .surgery.shrink import shrink

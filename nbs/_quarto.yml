@@ -83,7 +83,7 @@ website:
           - section: runs
             contents:
               [runs/checkpoints.ipynb, runs/config.ipynb, runs/dry_run.ipynb, runs/folder.ipynb, runs/identity.ipynb,
-               runs/length.ipynb, runs/options.ipynb, runs/run.ipynb, runs/seen.ipynb, runs/trial.ipynb,
+               runs/length_and_signals.ipynb, runs/options.ipynb, runs/run.ipynb, runs/seen.ipynb, runs/trial.ipynb,
                runs/validation.ipynb, runs/reports/logs.ipynb, runs/reports/records.ipynb, runs/reports/trackers.ipynb]
           - section: jobs
             contents:

@@ -29,7 +29,7 @@ from ..model.description import inherited_settings, settings_to_remember
 from .checkpoints import CheckpointFolder, Checkpointing, Tree, keep_split
 from .config import Config, resolved_config
 from .folder import RunFolder, back_to_start, check_model_is_safe
-from .length import RunLength, StopOnSignal
+from .length_and_signals import RunLength, StopOnSignal
 from .options import CONTINUED, FROM_SCRATCH, RunSettings, in_seconds
 from .reports.logs import NotebookReport, RunLog
 from .seen import hold_apart
