@@ -115,6 +115,6 @@ def learner(learn: Any) -> Any:
         labels, learn.live = getattr(learn.model, "labels", None), _found("LiveState")()
         objective = _found("Classification")(labels) if labels else _found("MaskedModelling")()
         learn.objective = learn.model.objective = objective
-    if "recipe" in vars(learn.model):
+    if type(learn.model).__module__.startswith("fasthugs.") and "recipe" in vars(learn.model):
         learn.model.last_settings = vars(learn.model).pop("recipe")
     return learn

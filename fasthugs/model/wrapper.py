@@ -113,7 +113,7 @@ class WrappedModel(nn.Module):
         try:
             yield
         finally:
-            del self.kept_path
+            self.kept_path = WrappedModel.kept_path
 
     @property
     def is_compiling(self) -> bool:

@@ -45,14 +45,14 @@ _SPLITTERS: list[Callable[[str], list[str]]] = [
 _QUOTED = re.compile(r'"([^"]|"")+"')
 
 
-def _cut(line: str, width: int) -> list[str]:
+def _cut(line: str, width: int) -> tuple[str, ...]:
     "A line's cells, without the quotes that a spreadsheet puts around all of them, or around one that holds a quote."
     if len(cells := _SPLITTERS[0 if "\t" in line else 1](line)) != width:
         cells = next((other for split in _SPLITTERS if len(other := split(line)) == width), cells)
     if '"' not in line:
-        return cells
+        return tuple(cells)  # which the garbage collector, unlike a list, soon stops looking at
     quoted = [_QUOTED.fullmatch(cell) and (_QUOTED.fullmatch(cells[-1]) or '""' in cell) for cell in cells]
-    return [cell[1:-1].replace('""', '"') if is_quoted else cell for cell, is_quoted in zip(cells, quoted)]
+    return tuple(cell[1:-1].replace('""', '"') if is_quoted else cell for cell, is_quoted in zip(cells, quoted))
 
 # %% ../../../nbs/jobs/tag/reading.ipynb #e61e1f20
 WORDS = OneOf("tokens", "words", "token", "word", "form", "sentence", "text")
@@ -88,13 +88,13 @@ def _conll_table(path: Path, reading: ReadingLog) -> Table:
     declared = [line.partition("=")[2].split() for line in texts[:5] if line.startswith("# global.columns")]
     names = next(one for one in [*declared, header or (), _CONLL_U * is_counted, range(width)] if len(one) == width)
 
-    def is_comment(line: str, cells: list[str], is_in_sentence: bool) -> bool:
+    def is_comment(line: str, cells: Sequence[str], is_in_sentence: bool) -> bool:
         if re.match("#+ ", cells[0]) or len(cells) != width:
             return not (is_in_sentence and " " not in line.strip())  # such a word has lost its tag
         has_columns = line.count("\t") >= width - 1 and "=" not in cells[-1]
         return not (is_in_sentence or has_columns or cells[-1] in endings or parsed(cells[-1]))
 
-    rows: list[tuple[int, list[str] | Broken]] = []
+    rows: list[tuple[int, Sequence[str] | Broken]] = []
     for number, line in lines:
         if not line or (cells := _cut(line, width)) == header:  # joined files repeat their header
             rows.append((number, []))

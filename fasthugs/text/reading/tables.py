@@ -131,7 +131,7 @@ def grid_table(names: Cells, rows: Numbered, source: str, unit: str, reading: Re
             else:
                 yield number, [ErrorCell(cells[i]) if cells[i] in errors else cells[i] for i in positions]
 
-    sample = (cells for _, cells in ahead if isinstance(cells, list) and "".join(cells).strip())
+    sample = (cells for _, cells in ahead if not isinstance(cells, Broken) and "".join(cells).strip())
     # The first words of a file may all have the same tag, so all of them are looked at.
     return Table(source, unit, select, names, list(islice(sample, None if reading.by_word else SAMPLE_ROWS)))
 
