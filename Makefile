@@ -83,7 +83,7 @@ test-cuda:
 	FASTHUGS_TEST_DEVICE=$(DEVICE) $(HERE) -m pytest -q -m "" -o addopts="" tests/devices/test_on_device.py
 
 bench-cuda:
-	$(HERE) benchmarks/speed.py --device $(DEVICE) --precision bf16 --compile no yes --models bert-base ModernBERT-base $(BENCH_ARGS)
+	$(HERE) benchmarks/speed.py --device $(DEVICE) --models bert-base ModernBERT-base $(BENCH_ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -2,6 +2,8 @@
 
 import random
 from dataclasses import dataclass
+from functools import partial
+from itertools import cycle, islice
 from tempfile import TemporaryDirectory
 
 import torch
@@ -19,6 +21,7 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 from transformers.utils import is_flash_attn_2_available
 
 from fasthugs.lm import Callback, MLMDataLoaders, mlm_learner, read_documents
+from fasthugs.model.families import layers_of
 
 LENGTH = 256
 BATCHINGS = ["concatenated", "length-grouped", "line-by-line"]
@@ -31,10 +34,13 @@ class Job:
     tokens: int  # real tokens a step
     steps: int
     device: str = "cpu"
-    compile: bool = False
+    compile: bool | None = False  # None leaves it to fasthugs
     lr: float = 1e-4
     precision: str = "fp32"
     length: int = LENGTH
+    workers: int = 0  # of the peer's loader
+    attention: str = "sdpa"  # the peer's
+    keeps_memory: bool = False  # whether the peer's allocator is tuned as fasthugs tunes its own
 
 
 def peer_rows(texts, tok, batching: str, tokens: int, length: int = LENGTH) -> tuple[list[dict], int]:
@@ -70,29 +76,52 @@ class TargetsOnly(torch.nn.Module):
         return {"loss": torch.nn.functional.cross_entropy(self.head(states[scored]), labels[scored])}
 
 
+def peer_model(job: Job):
+    config = AutoConfig.from_pretrained(job.model)
+    config.sparse_prediction = True  # read by ModernBERT only
+    # Without that package, SDPA takes torch's own flash kernel wherever a batch has no padding.
+    attention = "flash_attention_2" if job.device == "cuda" and is_flash_attn_2_available() else job.attention
+    return AutoModelForMaskedLM.from_config(config, attn_implementation=attention, dtype=torch.float32)
+
+
+def collated(collator, is_full: bool, examples):
+    batch = collator(examples)
+    if is_full:  # full rows need no mask, which would keep a compiled model from flash attention
+        batch.pop("attention_mask", None)
+    return batch
+
+
+def run_bare(job: Job, after_step) -> None:
+    "No `Trainer`: a loop over the stock model, with each layer compiled and its batches already on the device."
+    tok, model = AutoTokenizer.from_pretrained(job.model), peer_model(job).to(job.device).train()
+    rows, bs = peer_rows(read_documents(job.corpus), tok, "concatenated", job.tokens, job.length)
+    collate = partial(collated, DataCollatorForLanguageModeling(tok), True)
+    batches = [collate(rows[start : start + bs]).to(job.device) for start in range(0, len(rows) - bs, bs)[:30]]
+    for layer in layers_of(model) if job.compile else ():
+        layer.compile()
+    model = model if model.config.model_type == "modernbert" else TargetsOnly(model)
+    optimizer = torch.optim.AdamW(model.parameters(), job.lr, fused=True)
+    for batch in islice(cycle(batches), job.steps):
+        with torch.autocast(job.device, torch.bfloat16, enabled=job.precision == "bf16"):
+            loss = model(**batch)["loss"]
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step(), optimizer.zero_grad()
+        after_step(batch["input_ids"].numel())
+
+
 def run_peer(job: Job, batching: str, after_step, model=None, texts=None, targets_only: bool = False) -> None:
     "`after_step(tokens)` is called after each optimizer step."
-    tok, counts = AutoTokenizer.from_pretrained(job.model), []
+    tok, model = AutoTokenizer.from_pretrained(job.model), model or peer_model(job)
     rows, bs = peer_rows(texts or read_documents(job.corpus), tok, batching, job.tokens, job.length)
-    if model is None:
-        config = AutoConfig.from_pretrained(job.model)
-        config.sparse_prediction = True  # read by ModernBERT only
-        # Without that package, SDPA takes torch's own flash kernel wherever a batch has no padding.
-        attention = "flash_attention_2" if job.device == "cuda" and is_flash_attn_2_available() else "sdpa"
-        model = AutoModelForMaskedLM.from_config(config, attn_implementation=attention, dtype=torch.float32)
-    model = TargetsOnly(model) if targets_only else model
+    counts = cycle(sum(len(row["input_ids"]) for row in rows[at : at + bs]) for at in range(0, len(rows) - bs + 1, bs))
+    model = TargetsOnly(model) if targets_only and model.config.model_type != "modernbert" else model
     collator = DataCollatorForLanguageModeling(tok, pad_to_multiple_of=8 if job.device == "cuda" else None)
-
-    def collate(examples):
-        counts.append(sum(len(example["input_ids"]) for example in examples))
-        batch = collator(examples)
-        if batching == "concatenated":  # full rows need no mask, which would keep a compiled model from flash attention
-            batch.pop("attention_mask", None)
-        return batch
+    collate, rows = partial(collated, collator, batching == "concatenated"), rows[: len(rows) - len(rows) % bs]
 
     class AfterStep(TrainerCallback):
         def on_step_end(self, *args, **kwargs):
-            after_step(counts.pop(0))
+            after_step(next(counts))
 
     with TemporaryDirectory() as out:
         peer_trainer(job, model, rows, bs, collate, AfterStep(), out).train()
@@ -116,6 +145,8 @@ def peer_trainer(job: Job, model, rows, bs: int, collate, callback, out: str, sa
         tf32=on_cuda or None,
         torch_compile=job.compile,
         dataloader_pin_memory=on_cuda,
+        dataloader_num_workers=job.workers,
+        dataloader_persistent_workers=bool(job.workers),
         logging_nan_inf_filter=False,  # which waits for the device at every step
         save_strategy="no",
         logging_strategy="no",

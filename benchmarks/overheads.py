@@ -21,7 +21,7 @@ from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 
 from fasthugs.lm import Callback, MLMDataLoaders, ShuffledSortedDL, read_documents
 from fasthugs.model.heads import MLMModel
-from fasthugs.model.kernels import DeferredLogits
+from fasthugs.model.logits import DeferredLogits
 from fasthugs.train.optimizer import AdamW
 
 

@@ -45,7 +45,7 @@ class BatchOptions(SplitOptions):
     "How documents are read, split and batched."
 
     max_seq_len: int | None = option(None, "the most tokens in a row (default: what the model takes, at most 512)")
-    bs: int | None = option(None, "rows in a batch (default: 16)")
+    bs: int | None = option(None, "rows in a batch (default: 16, or in pretraining enough to fill the device)")
     max_tokens: int | Literal["auto"] | None = option(
         None, "instead of bs: tokens in a batch, padding included; 'auto' finds what fits", int | Literal["auto"]
     )

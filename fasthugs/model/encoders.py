@@ -8,15 +8,19 @@ __all__ = ['Inputs']
 # %% ../../nbs/model/encoders.ipynb #f7243e78
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PretrainedConfig
 
 from ..hub import StockModel
-from .attention import Layout, Targets, layout_for
+from .compiling import Compiled, run_plainly
 from .kernels import dropout, linear, rate, rotated
+from .layouts import Dense, Layout, Reach
 
 # %% ../../nbs/model/encoders.ipynb #de5d39cd
 @dataclass(frozen=True)
@@ -24,17 +28,36 @@ class Inputs:
     "A batch, and how to run it."
 
     ids: Tensor
-    real: Tensor  # False at padding
+    positions: Tensor
     segments: Tensor | None
-    targets: Targets
-    run_layer: Callable[..., Tensor] = lambda layer, *args: layer(*args)  # for gradient checkpointing
-    # A tied decoder has a dense gradient anyway, to which the lookup's few rows can be added.
+    layout: Layout
+    compiles: bool = False
     sparse_lookup: bool = False
-    run_piece: Callable[..., Any] = lambda piece, *args: piece(*args)  # for compiling
 
     def look_up(self, table: nn.Embedding) -> Tensor:
         "The word embeddings."
         return F.embedding(self.ids, table.weight, table.padding_idx, sparse=self.sparse_lookup)
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        "That of the products, if it is not the weights' own."
+        kind = self.ids.device.type
+        return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+
+    @property
+    def run(self) -> Callable[..., Any]:
+        "Calls a piece."
+        return Compiled(self.layout.usual) if self.compiles else run_plainly
+
+    def through(self, code: Callable[..., Any], layer: nn.Module, reach: Reach, *args: object) -> Any:
+        "`code(run, layer, reach, *args)`, which calls its pieces with `run`."
+        if self.compiles and isinstance(reach, Dense) and (whole := reach.for_compiler()):
+            step = partial(self.run, code, run_plainly, layer, whole)
+        else:
+            step = partial(code, self.run, layer, reach)
+        if layer.training and getattr(layer, "gradient_checkpointing", False):
+            return checkpoint(step, *args, use_reentrant=False)
+        return step(*args)
 
 # %% ../../nbs/model/encoders.ipynb #55b476dd
 def _added(block: StockModel, x: Tensor, residual: Tensor) -> Tensor:
@@ -47,42 +70,42 @@ def _bert_rest(layer: StockModel, mixed: Tensor, hidden: Tensor) -> Tensor:
     return _added(layer.output, widened, hidden)
 
 # %% ../../nbs/model/encoders.ipynb #b424eeef
-def _bert_layer(layer: StockModel, hidden: Tensor, layout: Layout, inputs: Inputs) -> Tensor:
-    attention = layer.attention.self
+def _bert_projected(attention: StockModel, hidden: Tensor, queried: Tensor | None) -> tuple[Tensor, ...]:
     heads = (-1, attention.num_attention_heads, attention.attention_head_size)
-    if (queried := layout.queried(hidden)) is hidden:
-        projected = linear(hidden, attention.query, attention.key, attention.value)
-        query, key, value = projected.unflatten(-1, heads).unbind(1)
-    else:
-        query = linear(queried, attention.query).unflatten(-1, heads[1:])
-        key, value = linear(hidden, attention.key, attention.value).unflatten(-1, heads).unbind(1)
-    mixed = layout.attend(query, key, value, rate(attention.dropout))
-    return inputs.run_piece(_bert_rest, layer, mixed, layout.kept(hidden))
+    if queried is None:
+        return linear(hidden, attention.query, attention.key, attention.value).unflatten(-1, heads).unbind(-3)
+    key, value = linear(hidden, attention.key, attention.value).unflatten(-1, heads).unbind(-3)
+    return linear(queried, attention.query).unflatten(-1, heads[1:]), key, value
+
+
+def _bert_layer(run: Callable[..., Any], layer: StockModel, reach: Reach, hidden: Tensor) -> Tensor:
+    attention, queried = layer.attention.self, reach.queried(hidden)
+    projected = run(_bert_projected, attention, hidden, None if queried is hidden else queried)
+    kept = reach.kept(hidden) if queried is hidden else queried
+    return run(_bert_rest, layer, reach.attend(*projected, rate(attention.dropout)), kept)
 
 # %% ../../nbs/model/encoders.ipynb #133de22c
-def _bert_body(base: StockModel, inputs: Inputs, positions: Tensor) -> Tensor:
+def bert_states(base: StockModel, inputs: Inputs) -> Tensor:
+    "The last hidden states of BERT, RoBERTa or XLM-R, for the tokens that the layout keeps."
     tables, layers = base.embeddings, base.encoder.layer
-    layout = layout_for(inputs.real, inputs.targets, layers[0].attention.self.attention_head_size)
     types = tables.token_type_embeddings
     segments = types.weight[0] if inputs.segments is None else types(inputs.segments)
-    summed = inputs.look_up(tables.word_embeddings) + (tables.position_embeddings(positions) + segments)
-    hidden = dropout(tables.LayerNorm(layout.flat(summed)), rate(tables.dropout))
-    for layer in layers:
-        hidden = inputs.run_layer(
-            _bert_layer, layer, hidden, layout.at_targets() if layer is layers[-1] else layout, inputs
-        )
+    summed = inputs.look_up(tables.word_embeddings) + (tables.position_embeddings(inputs.positions) + segments)
+    hidden = dropout(tables.LayerNorm(summed), rate(tables.dropout))
+    for layer, reach in zip(layers, inputs.layout.reaches([None] * len(layers), inputs.dtype or hidden.dtype)):
+        hidden = inputs.through(_bert_layer, layer, reach, hidden)
     return hidden
 
 # %% ../../nbs/model/encoders.ipynb #93984b80
-def bert_states(base: StockModel, inputs: Inputs) -> Tensor:
-    "BERT's last hidden states `[targets, width]`."
-    return _bert_body(base, inputs, torch.arange(inputs.ids.shape[1], device=inputs.ids.device))
+def from_zero(config: PretrainedConfig, ids: Tensor) -> Tensor:
+    "The positions `[1, length]` of BERT and ModernBERT."
+    return torch.arange(ids.shape[1], device=ids.device)[None]
 
 
-def roberta_states(base: StockModel, inputs: Inputs) -> Tensor:
-    "The last hidden states of RoBERTa or XLM-R, whose positions count on from the pad id in the config."
-    counted = inputs.ids != base.config.pad_token_id
-    return _bert_body(base, inputs, counted.cumsum(1) * counted + base.config.pad_token_id)
+def after_padding(config: PretrainedConfig, ids: Tensor) -> Tensor:
+    "The positions `[rows, length]` of RoBERTa and XLM-R."
+    counted = ids != config.pad_token_id
+    return counted.cumsum(1) * counted + config.pad_token_id
 
 # %% ../../nbs/model/encoders.ipynb #2168bf4d
 def bert_head(hf_model: StockModel, states: Tensor) -> Tensor:
@@ -94,47 +117,51 @@ def roberta_head(hf_model: StockModel, states: Tensor) -> Tensor:
     return hf_model.lm_head.layer_norm(F.gelu(hf_model.lm_head.dense(states)))
 
 # %% ../../nbs/model/encoders.ipynb #7ec3a9d4
-def _modernbert_projected(layer: StockModel, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    projected = linear(layer.attn_norm(hidden), layer.attn.Wqkv)
-    return rotated(projected.unflatten(-1, (3, -1, layer.attn.head_dim)), cos, sin)
+def _modernbert_projected(attention: StockModel, normed: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    return rotated(linear(normed, attention.Wqkv).unflatten(-1, (3, -1, attention.head_dim)), cos, sin)
 
 
-def _modernbert_rest(layer: StockModel, mixed: Tensor, hidden: Tensor) -> Tensor:
+def _modernbert_rest(layer: StockModel, norm: nn.Module, mixed: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
     attention, mlp = layer.attn, layer.mlp
     hidden = hidden + dropout(linear(mixed, attention.Wo), rate(attention.out_drop))
     values, gates = linear(layer.mlp_norm(hidden), mlp.Wi).chunk(2, -1)
-    return hidden + linear(dropout(mlp.act(values) * gates, rate(mlp.drop)), mlp.Wo)
+    hidden = hidden + linear(dropout(mlp.act(values) * gates, rate(mlp.drop)), mlp.Wo)
+    return hidden, norm(hidden).to(mixed.dtype)
 
-# %% ../../nbs/model/encoders.ipynb #0814b4aa
+
 def _attention_dropout(layer: StockModel) -> float:
     return layer.attn.attention_dropout * layer.attn.training
 
 
 def _modernbert_layer(
-    layer: StockModel, hidden: Tensor, layout: Layout, inputs: Inputs, window: int | None, cos: Tensor, sin: Tensor
-) -> Tensor:
-    if isinstance(layer.attn_norm, nn.Identity):  # the first layer, which would need a graph of its own
-        query, key, value = _modernbert_projected(layer, hidden, cos, sin)
-    else:
-        query, key, value = inputs.run_piece(_modernbert_projected, layer, hidden, cos, sin)
-    mixed = layout.attend(layout.queried(query, window), key, value, _attention_dropout(layer), window)
-    return inputs.run_piece(_modernbert_rest, layer, mixed, layout.kept(hidden))
+    run: Callable[..., Any],
+    layer: StockModel,
+    reach: Reach,
+    norm: nn.Module,
+    hidden: Tensor,
+    *normed_and_angles: Tensor,
+) -> tuple[Tensor, Tensor]:
+    query, key, value = run(_modernbert_projected, layer.attn, *normed_and_angles)
+    mixed = reach.attend(reach.queried(query), key, value, _attention_dropout(layer))
+    return run(_modernbert_rest, layer, norm, mixed, reach.kept(hidden))
 
-# %% ../../nbs/model/encoders.ipynb #1495794b
+# %% ../../nbs/model/encoders.ipynb #0814b4aa
 def modernbert_states(base: StockModel, inputs: Inputs) -> Tensor:
-    "ModernBERT's last hidden states `[targets, width]`."
-    tables, layers, (rows, length) = base.embeddings, base.layers, inputs.ids.shape
-    layout = layout_for(inputs.real, inputs.targets, layers[0].attn.head_dim, any(map(_attention_dropout, layers)))
-    hidden = dropout(tables.norm(layout.flat(inputs.look_up(tables.tok_embeddings))), rate(tables.drop))
-    positions, kinds = torch.arange(length, device=hidden.device)[None], {}
-    for kind in set(base.config.layer_types):
-        cos, sin = base.rotary_emb(hidden, positions, kind)  # [1, length, width], with two equal halves
-        angles = (layout.flat(part.expand(rows, -1, -1))[:, None].contiguous() for part in (cos, sin.chunk(2, -1)[0]))
-        kinds[kind] = None if kind == "full_attention" else base.config.sliding_window, *angles
-    for layer, kind in zip(layers, base.config.layer_types):
-        own = layout.at_targets() if layer is layers[-1] else layout
-        hidden = inputs.run_layer(_modernbert_layer, layer, hidden, own, inputs, *kinds[kind])
-    return base.final_norm(hidden)
+    "ModernBERT's last hidden states, for the tokens that the layout keeps."
+    tables, layers, kinds = base.embeddings, base.layers, base.config.layer_types
+    hidden, angles = dropout(tables.norm(inputs.look_up(tables.tok_embeddings)), rate(tables.drop)), {}
+    normed = layers[0].attn_norm(hidden).to(inputs.dtype or hidden.dtype)
+    for kind in set(kinds):
+        cos, sin = base.rotary_emb(hidden, inputs.positions.view(1, -1), kind)  # each has two equal halves
+        angles[kind] = [
+            part.reshape(*inputs.positions.shape, 1, -1).contiguous() for part in (cos, sin.chunk(2, -1)[0])
+        ]
+    windows = [None if kind == "full_attention" else base.config.sliding_window for kind in kinds]
+    reaches = inputs.layout.reaches(windows, normed.dtype, any(map(_attention_dropout, layers)))
+    norms = [*(layer.attn_norm for layer in layers), base.final_norm][1:]
+    for layer, reach, norm, kind in zip(layers, reaches, norms, kinds):
+        hidden, normed = inputs.through(_modernbert_layer, layer, reach, norm, hidden, normed, *angles[kind])
+    return normed
 
 
 def modernbert_head(hf_model: StockModel, states: Tensor) -> Tensor:

@@ -11,17 +11,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
+from transformers import PretrainedConfig
 
 from ..errors import FasthugsError, warn
 from ..hub import StockModel
 from fasthugs.model.encoders import (
     Inputs,
+    after_padding,
     bert_head,
     bert_states,
+    from_zero,
     modernbert_head,
     modernbert_states,
     roberta_head,
-    roberta_states,
 )
 
 # %% ../../nbs/model/families.ipynb #dce4b79d
@@ -35,12 +37,13 @@ class Family:
     layers: str  # the list of layers, within the base model
     states: FastPath | None = None  # from the ids to the last hidden states; it takes the base model
     head: Callable[[StockModel, Tensor], Tensor] | None = None  # from those states to the decoder's input
+    positions: Callable[[PretrainedConfig, Tensor], Tensor] = from_zero  # how it numbers the tokens of a row
 
 
 FAMILIES = {
     "Bert": Family("encoder.layer", bert_states, bert_head),
-    "Roberta": Family("encoder.layer", roberta_states, roberta_head),
-    "XLMRoberta": Family("encoder.layer", roberta_states, roberta_head),
+    "Roberta": Family("encoder.layer", bert_states, roberta_head, after_padding),
+    "XLMRoberta": Family("encoder.layer", bert_states, roberta_head, after_padding),
     "ModernBert": Family("layers", modernbert_states, modernbert_head),
     "DistilBert": Family("transformer.layer"),
     "Albert": Family("encoder.albert_layer_groups"),

@@ -20,9 +20,9 @@ from transformers.utils import ModelOutput
 from ..errors import FasthugsError
 from ..hub import Hub, StockModel, without_load_report
 from .attention import Targets
-from .encoders import Inputs
+from .compiling import Compiled
 from .families import Family, FastPath, family_of
-from .kernels import CompiledLogits, DeferredLogits, is_eager_cpu
+from .logits import CompiledLogits, DeferredLogits, decoded
 from fasthugs.model.origin import (
     LOADING,
     PRETRAINING_HEADS,
@@ -128,8 +128,8 @@ class Head:
         return WrappedModel(hf_model, vocab, origin, fast=fast)
 
 # %% ../../nbs/model/heads.ipynb #1947af92
-def _whole_head(head: Callable[..., Tensor], hf_model: StockModel, decoder: nn.Module, states: Tensor) -> Tensor:
-    return decoder(head(hf_model, states))
+def _whole_head(head: Callable[..., Tensor], hf_model: StockModel, decoder: nn.Linear, states: Tensor) -> Tensor:
+    return decoded(head(hf_model, states), decoder)
 
 
 class MLMModel(WrappedModel):
@@ -147,18 +147,18 @@ class MLMModel(WrappedModel):
     def _has_stock_head(self) -> bool:
         return type(self.hf_model).__name__.endswith("ForMaskedLM") and family_of(self.hf_model) is not None
 
-    def _fast_logits(self, encoder: FastPath, inputs: Inputs, defer: bool) -> Tensor | DeferredLogits:
-        decoder = self.hf_model.get_output_embeddings()
-        sparse = inputs.ids.is_cpu and decoder.weight is self.hf_model.get_input_embeddings().weight
-        family = family_of(self.hf_model)
+    @property
+    def _has_tied_decoder(self) -> bool:
+        return self.hf_model.get_output_embeddings().weight is self.hf_model.get_input_embeddings().weight
+
+    def _fast_logits(self, states: Tensor, defer: bool) -> Tensor | DeferredLogits:
+        decoder, family = self.hf_model.get_output_embeddings(), family_of(self.hf_model)
         assert family and family.head
-        states = encoder(self.hf_model.base_model, replace(inputs, sparse_lookup=sparse))
-        if defer and self.is_compiling:
-            return CompiledLogits(states, partial(_whole_head, family.head, self.hf_model, decoder), inputs.run_piece)
-        features = family.head(self.hf_model, states)
-        if defer and is_eager_cpu(features) and self.autocast != torch.float16:
+        if defer and states.is_cpu and self.autocast != torch.float16:
+            features = family.head(self.hf_model, states)
             return DeferredLogits(features.to(self.autocast or features.dtype), decoder)
-        return decoder(features)
+        head = partial(_whole_head, family.head, self.hf_model, decoder)
+        return CompiledLogits(states, head, Compiled()) if defer and self.is_compiling else head(states)
 
     def _stock_logits(self, x: Tensor, targets: Targets | None) -> Tensor:
         if targets is None or not (self.fast and self._has_stock_head):

@@ -8,27 +8,27 @@ __all__ = ['averaged', 'WrappedModel', 'Ensemble']
 # %% ../../nbs/model/wrapper.ipynb #ea3f6fb3
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
-from functools import cache, partial
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch._dynamo.exc import TorchDynamoException
 from torch.utils.hooks import RemovableHandle
 
 from ..data.transforms import too_long_error
-from ..errors import FasthugsError
+from ..errors import FasthugsError, first_line, warn
 from ..hub import StockModel, usable_length
 from .attention import Targets
 from .encoders import Inputs
 from .families import Family, FastPath, family_of, is_untouched
-from .kernels import DeferredLogits
+from .layouts import layout_for
+from .logits import DeferredLogits
 from .lora import add_lora, check_lora, has_adapters, merged, unwrapped
 from .origin import Origin
+from .replays import Replays
 from ..text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/model/wrapper.ipynb #df8b2389
@@ -47,30 +47,6 @@ def averaged(outputs: Tensor, kind: str = "class") -> Tensor:
         return F.logsigmoid(outputs).logsumexp(0) - F.logsigmoid(-outputs).logsumexp(0)
     return outputs.mean(0) if kind == "number" else outputs.log_softmax(-1).logsumexp(0) - math.log(len(outputs))
 
-# %% ../../nbs/model/wrapper.ipynb #ccabc2d2
-T = TypeVar("T")
-_compiled = cache(partial(torch.compile, dynamic=False))
-
-
-def run_compiled(piece: Callable[..., T], *args: object) -> T:
-    "`piece(*args)` through `torch.compile`. The first dimension of each tensor in `args` may vary from call to call."
-    if any(isinstance(arg, Tensor) and len(arg) < 2 for arg in args):
-        return piece(*args)
-    return _compiled(piece)(*(_with_open_length(arg) if isinstance(arg, Tensor) else arg for arg in args))
-
-
-def _with_open_length(x: Tensor) -> Tensor:
-    x = torch.ops.aten._unsafe_view(x.contiguous(), x.shape)  # no copy, and no base whose shape would be guarded too
-    torch._dynamo.maybe_mark_dynamic(x, 0)
-    return x
-
-# %% ../../nbs/model/wrapper.ipynb #db915723
-def _run_layer(training: bool, code: Callable[..., Tensor], layer: nn.Module, *args: object) -> Tensor:
-    "`code(layer, *args)`, which the backward pass repeats if `layer` has gradient checkpointing on."
-    if training and getattr(layer, "gradient_checkpointing", False):
-        return checkpoint(code, layer, *args, use_reentrant=False)
-    return code(layer, *args)
-
 # %% ../../nbs/model/wrapper.ipynb #72dd11da
 class WrappedModel(nn.Module):
     "Wraps `hf_model`, and works out attention masks and segment ids from the ids."
@@ -80,6 +56,8 @@ class WrappedModel(nn.Module):
     last_settings: Mapping[str, object] | None = None  # those of its last run, which an export keeps
     trained_length: int | None = None  # the longest rows that it has been trained on here
     checked: frozenset[tuple] = frozenset()  # the conditions in which the fast path has agreed with the stock one
+    captures = True  # whether a fit on CUDA replays the encoder from graphs
+    replays: Replays | None = None  # those of the current fit
     kept_path: tuple[int, FastPath | None] = (-1, None)  # for one fit, with the number of hooks made until then
 
     def __init__(
@@ -185,11 +163,27 @@ class WrappedModel(nn.Module):
         with self._in_precision(x):
             if targets is None or not len(targets.positions) or not (encoder := self.encoder):
                 return self._stock_logits(x, targets)
-            inputs = Inputs(
-                x, x != self.vocab.pad_id, self.segments(x, targets), targets, partial(_run_layer, self.training)
-            )
-            inputs = replace(inputs, run_piece=run_compiled) if self.is_compiling else inputs
-            return self._fast_logits(encoder, inputs, defer)
+            try:
+                states = self._fast_states(encoder, x, targets)
+            except TorchDynamoException as error:
+                self.stop_compiling(first_line(error)[:200])
+                states = self._fast_states(encoder, x, targets)
+            return self._fast_logits(states, defer)
+
+    def stop_compiling(self, fault: str) -> None:
+        "Go on without `torch.compile`, which has this `fault` here."
+        self.compiles_layers = False
+        warn(f"torch.compile does not work here ({fault}), so training goes on without it, which is slower.")
+
+    def _fast_states(self, encoder: FastPath, x: Tensor, targets: Targets | None) -> Tensor:
+        base, family, compiles = self.hf_model.base_model, family_of(self.hf_model), self.is_compiling
+        assert family
+        width = base.config.hidden_size // base.config.num_attention_heads
+        layout = layout_for(x != self.vocab.pad_id, targets, width, compiles)
+        ids, positions = layout.laid_out(x), layout.laid_out(family.positions(base.config, x))
+        segments = None if (segments := self.segments(x, targets)) is None else layout.laid_out(segments)
+        inputs = Inputs(ids, positions, segments, layout, compiles, x.is_cpu and self._has_tied_decoder)
+        return layout.at_targets(self.replays(encoder, inputs) if self.replays else encoder(base, inputs))
 
     def stock_forward(self, x: Tensor, targets: Targets) -> Tensor:
         "What `forward` gives, without the fast encoder."
@@ -197,12 +191,14 @@ class WrappedModel(nn.Module):
             return self._stock_logits(x, targets)
 
     def states(self, x: Tensor) -> Tensor:
-        "The last hidden states `[rows, length, width]`, from the stock forward pass."
+        "The last hidden states `[rows, length, width]`."
         with self._in_precision(x):
+            if encoder := self.encoder:
+                return self._fast_states(encoder, x, None)
             return unwrapped(self.hf_model).base_model(**self._stock_inputs(x))[0]
 
     def _in_precision(self, x: Tensor) -> AbstractContextManager:
-        return torch.autocast(x.device.type, self.autocast) if self.autocast else nullcontext()
+        return torch.autocast(x.device.type, self.autocast, cache_enabled=False) if self.autocast else nullcontext()
 
     def _stock_inputs(self, x: Tensor, targets: Targets | None = None) -> dict[str, Tensor]:
         inputs = {"input_ids": x, "attention_mask": (x != self.vocab.pad_id).long()}
@@ -211,8 +207,12 @@ class WrappedModel(nn.Module):
     def _fast_path(self, family: Family) -> FastPath | None:
         return None
 
-    def _fast_logits(self, encoder: FastPath, inputs: Inputs, defer: bool) -> Tensor | DeferredLogits:
-        return encoder(self.hf_model.base_model, inputs)
+    @property
+    def _has_tied_decoder(self) -> bool:
+        return False
+
+    def _fast_logits(self, states: Tensor, defer: bool) -> Tensor | DeferredLogits:
+        return states
 
     def _stock_logits(self, x: Tensor, targets: Targets | None) -> Tensor:
         logits = self.hf_model(**self._stock_inputs(x, targets))[0]

@@ -37,7 +37,7 @@ from ..probes.chosen import means
 from .checkpoints import distinct_weights, pack
 from .options import RunSettings
 from .run import Run
-from .trial import left_as_it_was, row_lengths, trying, with_batches
+from .trial import left_as_it_was, trying, with_batches
 from ..text.reading.documents import Pair, ReadingLog, texts_of
 from ..text.reading.sources import Paths, matches_in, read_source
 from ..text.storage.report import report_on
@@ -60,7 +60,7 @@ class Batches:
         self.positions = self.order.batches.argsort()
         band = np.repeat(np.arange(len(order.batch_sizes)), np.diff(order.first_batch))
         starts = order.bands[band] + (np.arange(len(order)) - order.first_batch[band]) * order.batch_sizes[band]
-        lengths = row_lengths(dl)[order.by_length]
+        lengths = dl.row_lengths[order.by_length]
         self.tokens = np.add.reduceat(lengths, starts, dtype=np.int64)
         self.padded = np.diff(starts, append=len(lengths)) * lengths[order.bands[band]].astype(np.int64)
         self.weights = self.tokens + self.tokens.mean() / 4  # even the smallest batch costs something

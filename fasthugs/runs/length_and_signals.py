@@ -44,6 +44,7 @@ class RunLength(RunCallback):
     def before_fit(self) -> None:
         self.begun = dict.fromkeys(("steps", "epochs", "time"), 0.0)  # where the schedule starts
         self.resumed_at = self.longest_step = 0.0
+        self.awaits_compiler = self.learn.model.compiles_layers
         self.learn.live.length = self
 
     @property
@@ -97,8 +98,12 @@ class RunLength(RunCallback):
             self.step_began = self.learn.update_clock()
 
     def after_step(self) -> None:
-        # The maximum decays, so that a slow first step is forgotten.
-        self.longest_step = max(0.9 * self.longest_step, self.learn.update_clock() - self.step_began)
+        seconds = self.learn.update_clock() - self.step_began
+        if self.awaits_compiler:  # which says nothing of later steps, and must not use up the warm-up
+            self.begun["time"] += seconds * (self.learn.state.step == self.first_step + 1)
+        else:  # the maximum decays, so that a slow step is forgotten
+            self.longest_step = max(0.9 * self.longest_step, seconds)
+        self.awaits_compiler = False
 
     def after_batch(self) -> None:
         if self.learn.live.between_steps:

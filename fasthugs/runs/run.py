@@ -33,6 +33,7 @@ from .length_and_signals import RunLength, StopOnSignal
 from .options import CONTINUED, FROM_SCRATCH, RunSettings, in_seconds
 from .reports.logs import NotebookReport, RunLog
 from .seen import hold_apart
+from .sizing import fill_batches, is_worth_compiling
 from .trial import OPT_FUNCS, found_lr, stepping, with_batch_size
 from fasthugs.runs.validation import (
     ValidateEvery,
@@ -54,6 +55,7 @@ def resolved_settings(
     learn: ObjectiveLearner, settings: RunSettings, began: Tree | None = None, folder: Path | None = None
 ) -> RunSettings:
     "`settings` with nothing left open, for a run that has the identity `began`. A search leaves its plot in `folder`."
+    fill_batches(learn, settings, began := began or {})
     defaults = {"epochs": 1} | learn.objective.defaults(learn.model, learn.dls)
     if settings.steps or settings.time_limit:
         del defaults["epochs"]
@@ -80,12 +82,11 @@ def resolved_settings(
     )
     if not len(learn.dls.train):  # `fit` says what is wrong with that
         return settings
-    began = began or {}
     if learn.dls.train.finds_max_tokens and not began.get("bs"):  # a run that began with `bs` stays with that
         settings = with_batch_size(learn, settings, began.get("max_tokens"))
     if settings.lr == "find":
         settings = replace(settings, lr=began.get("lr") or found_lr(learn, settings, folder))
-    return settings
+    return settings.with_defaults(compile=is_worth_compiling(learn, settings))
 
 # %% ../../nbs/runs/run.ipynb #5d5fe93b
 @contextmanager
@@ -135,6 +136,9 @@ class Run:
             learn.ranks.lead(lambda: check_model_is_safe(self.folder))
         saved = learn.ranks.lead(CheckpointFolder(self.folder).glance)
         self.began: Tree = saved.get("identity", {})  # empty at the first start
+        self.was_finished = (
+            bool(saved) and TrainingState(stop_reason=saved.get("state", {}).get("stop_reason")).finished
+        )
         self.step: Tree = saved.get("callbacks", {}).get("token_accumulation", {})  # the `batches` of how many `ranks`
 
     def prepare(self, writes: bool = True) -> None:
@@ -150,11 +154,22 @@ class Run:
         self.watched = watched_loaders(learn, sources)
         hold_apart(learn, self.watched.values(), self.folder if self.began else None)
 
+    def _computing_as_before(self, config: Config) -> RunSettings:
+        "On a CPU, where resuming is exact, keep the precision and the compiling of the last start, if it can."
+        learn, settings, before = self.learn, self.settings, config.get("precision")
+        is_open = settings.precision == "auto" and not any(isinstance(cb, MixedPrecision) for cb in learn.cbs)
+        if is_open and before in ("fp32", learn.precision_with()):
+            settings = replace(settings, precision=str(before))
+        goes_on = learn.model.encoder and not (self.was_finished or settings.hogwild)  # an extension is counted anew
+        return settings.with_defaults(compile=config.get("compile")) if goes_on else settings
+
     def _as_it_began(self) -> RunSettings:
         "Keep an old run's defaults, and any run's batches in a step, which other ranks have to share out anew."
         learn, settings, step = self.learn, self.settings, self.step
+        config = learn.ranks.lead(lambda: saved_settings(self.folder)) if self.began else {}
+        if learn.device.type == "cpu":
+            settings = self._computing_as_before(config)
         if migrate.is_old(self.began):
-            config = learn.ranks.lead(lambda: saved_settings(self.folder))
             settings = migrate.as_it_began(learn, settings, self.began, config)
         if step and not (self.began.get("accumulate_tokens") or learn.dls.train.finds_max_tokens):
             settings = settings.with_defaults(accumulate=step["batches"] * step["ranks"] // learn.ranks.size or 1)

@@ -66,11 +66,10 @@ def stepping(learn: ObjectiveLearner, settings: RunSettings) -> Iterator[None]:
             stock.activation_checkpointing_enable()
             stock.disable_input_require_grads()  # a hook that only reentrant checkpoints need
             stack.callback(stock.activation_checkpointing_disable)
-        if settings.compile:
-            if not learn.model.encoder:
-                families = "BERT, RoBERTa, XLM-R or ModernBERT"
-                raise FasthugsError(f"compile needs the fast path of an unchanged {families}; leave it off.")
-            stack.enter_context(overriding(learn.model, compiles_layers=True))
+        if settings.compile and not learn.model.encoder:
+            families = "BERT, RoBERTa, XLM-R or ModernBERT"
+            raise FasthugsError(f"compile needs the fast path of an unchanged {families}; leave it off.")
+        stack.enter_context(overriding(learn, compiles=bool(settings.compile)))
         accumulation = TokenAccumulation(settings.accumulate or 1, settings.accumulate_tokens)
         stack.enter_context(learn.removed_cbs([cb for cb in learn.cbs if isinstance(cb, MixedPrecision)]))
         stack.enter_context(learn.added_cbs([accumulation, MixedPrecision(settings.precision)]))
@@ -138,13 +137,8 @@ def trying(learn: ObjectiveLearner, settings: RunSettings, batches: Sequence[np.
         yield
 
 
-def row_lengths(dl: ShuffledSortedDL) -> np.ndarray:
-    "The tokens in each row of a pass."
-    return (dl.plan.mixture or dl.plan.rows).lengths
-
-
 def _batch_tokens(dl: ShuffledSortedDL) -> float:
-    return int(row_lengths(dl).sum(dtype=np.int64)) / len(dl)
+    return dl.pass_tokens / len(dl)
 
 # %% ../../nbs/runs/trial.ipynb #ad41571f
 def most_rows(cost: Callable[[int], float], wanted: int, room: float, fixed: float) -> int:
@@ -191,7 +185,7 @@ def _rows_that_fit(learn: ObjectiveLearner, settings: RunSettings, wanted: int) 
 # %% ../../nbs/runs/trial.ipynb #e7fe3f70
 def _max_tokens(learn: ObjectiveLearner, settings: RunSettings, step_tokens: float) -> int:
     learn.placement.require("measuring memory")
-    train, ranks, lengths = learn.dls.train, learn.ranks, row_lengths(learn.dls.train)
+    train, ranks, lengths = learn.dls.train, learn.ranks, learn.dls.train.row_lengths
     longest = int(lengths.max())
     whole = math.ceil(min(step_tokens, int(lengths.sum(dtype=np.int64))) / longest)
     own = _rows_that_fit(learn, settings, whole)

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/train/checking.ipynb #5a8bca70
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -15,24 +15,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fasthugs.data.masking import IGNORE
-from fasthugs.errors import FasthugsWarning, first_line
-from fasthugs.model.kernels import DeferredLogits
-from fasthugs.model.wrapper import WrappedModel
-from fasthugs.train.objective import Batch
-from fasthugs.train.order import Order
-from fasthugs.train.state import LoopCallback, overriding, seeded
+from ..data.masking import IGNORE
+from ..errors import FasthugsWarning, first_line
+from ..model.layouts import Room
+from ..model.logits import DeferredLogits
+from ..model.wrapper import WrappedModel
+from .objective import Batch
+from .order import Order
+from .state import LoopCallback, overriding, seeded
 
 # %% ../../nbs/train/checking.ipynb #8b74b415
+def _made_up_loss(pred: Tensor | DeferredLogits, logits: Tensor) -> Tensor:
+    answers = torch.arange(len(logits), device=logits.device) * 7 % logits.shape[1]
+    loss = pred.cross_entropy(answers)[0] if isinstance(pred, DeferredLogits) else F.cross_entropy(logits, answers)
+    return loss if logits.shape[1] > 1 else logits.mean()
+
+
 def _outcome(model: WrappedModel, forward: Callable[[], Tensor | DeferredLogits]) -> dict[str, Tensor]:
     pred = forward()
     logits = (pred.tensor() if isinstance(pred, DeferredLogits) else pred).float()
     found = {"the logits": logits.detach()}
     if not logits.requires_grad:
         return found
-    answers = torch.arange(len(logits), device=logits.device) * 7 % logits.shape[1]
-    loss = pred.cross_entropy(answers)[0] if isinstance(pred, DeferredLogits) else F.cross_entropy(logits, answers)
-    loss = loss if logits.shape[1] > 1 else logits.mean()
+    loss = _made_up_loss(pred, logits)
     trained = {name: p for name, p in model.hf_model.named_parameters() if p.requires_grad}
     gradients = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
     return found | {"the loss": loss.detach()} | {f"the gradient of {name}": g for name, g in zip(trained, gradients)}
@@ -85,11 +90,11 @@ def disagreement(model: WrappedModel, batch: Batch) -> str | None:
 _MOST_TOKENS_IN_A_ROW = 400
 
 
-def two_rows(x: Tensor, y: Tensor, pad_id: int) -> tuple[Tensor, Tensor]:
-    "A small `(x, y)` from a loader's."
+def two_rows(x: Tensor, y: Tensor, pad_id: int, share: float = 2 / 3) -> tuple[Tensor, Tensor]:
+    "A small `(x, y)` from a loader's. The second row keeps this `share` of its length."
     is_by_position = x.shape == y.shape and not y.is_floating_point()
     x, y = x[[0, -1], :_MOST_TOKENS_IN_A_ROW], y[[0, -1]]
-    cut = max(2 * x.shape[1] // 3, 1)
+    cut = max(int(share * x.shape[1]), 1)
     x[1, cut:] = pad_id
     if is_by_position:
         y = y[:, :_MOST_TOKENS_IN_A_ROW]
@@ -97,6 +102,34 @@ def two_rows(x: Tensor, y: Tensor, pad_id: int) -> tuple[Tensor, Tensor]:
     return x, y
 
 # %% ../../nbs/train/checking.ipynb #90c86e7f
+def _accumulated(model: WrappedModel, batches: Sequence[Batch], replayed: bool) -> dict[str, Tensor]:
+    assert model.replays
+    model.zero_grad()
+    for batch in batches:
+        model.replays.is_ready = replayed
+        _made_up_loss(logits := model(batch.ids, batch.targets).float(), logits).backward()
+    trained = ((name, p) for name, p in model.hf_model.named_parameters() if p.requires_grad)
+    return {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in trained}
+
+
+def replay_disagreement(model: WrappedModel, batches: Sequence[Batch]) -> str | None:
+    "How the graph that is captured on the first of `batches` goes wrong on the others, or None."
+    assert model.replays
+    waiting = {p: p.grad for p in model.parameters()}
+    with _in_mode(model, training=False):
+        truth = _accumulated(model, batches[1:], replayed=False)
+        _accumulated(model, batches[:1], replayed=True)
+        distances = _distances(_accumulated(model, batches[1:], replayed=True), truth)
+    model.replays.forget()
+    for p, gradient in waiting.items():
+        p.grad = gradient
+    sizes = torch.stack([gradient.norm() for gradient in truth.values()]).cpu()
+    for name, distance, size in zip(truth, distances, sizes):
+        if sizes.isfinite().all() and not distance <= _SHARE_IN_HALF * size + _NEGLIGIBLE * sizes.norm():
+            return f"the gradient of {name} is off by {distance / size:.1%}"
+    return None
+
+# %% ../../nbs/train/checking.ipynb #59994d91
 class CheckFastPath(LoopCallback):
     "Checks once for each device, precision and mode, and leaves the weights and the generators as they were."
 
@@ -106,7 +139,14 @@ class CheckFastPath(LoopCallback):
         learn, model = self.learn, self.learn.model
         if not learn.placement.is_accelerator or not model.fast or not learn.yb or not len(learn.yb[0]):
             return
-        if (case := (str(learn.device), model.autocast, model.is_compiling, learn.training)) in model.checked:
+        case = (
+            str(learn.device),
+            model.autocast,
+            model.is_compiling,
+            learn.training,
+            learn.training and bool(model.replays),
+        )
+        if case in model.checked:
             return
         x, y = (part.as_subclass(Tensor).cpu() for part in (learn.xb[0], learn.yb[0]))
         batch = learn.objective.batch(*two_rows(x, y, model.vocab.pad_id), model.vocab.pad_id)
@@ -114,9 +154,27 @@ class CheckFastPath(LoopCallback):
             return
         with seeded(0, learn.device), learn.placement.aside():
             for member in getattr(model, "members", [model]):
-                if member.encoder and (fault := disagreement(member, batch.to(learn.device))):
-                    self._give_up(member, fault)
+                if member.encoder:
+                    self._check_path(member, batch.to(learn.device))
+            if model.replays and model.encoder and learn.training and model.autocast:
+                self._check_replays(x, y)
         model.checked |= {case}
+
+    def _check_path(self, model: WrappedModel, batch: Batch) -> None:
+        if (fault := disagreement(model, batch)) and model.is_compiling:
+            model.stop_compiling(fault)
+            fault = disagreement(model, batch)
+        if fault:
+            self._give_up(model, fault)
+
+    def _check_replays(self, x: Tensor, y: Tensor) -> None:
+        learn, model, pad_id = self.learn, self.learn.model, self.learn.model.vocab.pad_id
+        room = Room(16 * _MOST_TOKENS_IN_A_ROW, _MOST_TOKENS_IN_A_ROW)  # so that any two rows take the first eighth
+        made = (two_rows(x.roll(n, 0), y.roll(n, 0), pad_id, 1 - n / 6) for n in (1, 2, 3))
+        batches = [learn.objective.batch(*rows, pad_id).to(learn.device, room) for rows in made]
+        if all(batch.target_count for batch in batches) and (fault := replay_disagreement(model, batches)):
+            model.replays.give_up(fault)
+        model.captures = model.captures and not model.replays.has_failed
 
     def _give_up(self, model: WrappedModel, fault: str) -> None:
         model.fast = False

@@ -6,12 +6,14 @@
 __all__ = ['layer_groups', 'GatherTargets']
 
 # %% ../../nbs/train/learner.ipynb #1076bce7
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from fastai.callback.schedule import LRFinder
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from fastcore.foundation import L
@@ -23,7 +25,7 @@ from ..errors import FasthugsError
 from ..hub import NOTES_KEY, StockModel, checkpoint_at
 from ..model.description import inherited_settings
 from ..model.families import parameter_groups
-from ..model.kernels import DeferredLogits
+from ..model.logits import DeferredLogits
 from ..model.lora import LORA_LR
 from ..model.origin import weights_sample
 from ..model.wrapper import Ensemble, WrappedModel
@@ -35,6 +37,8 @@ from .metrics import MLMLoss
 from .objective import Objective
 from .optimizer import AdamW, Muon
 from .order import Order
+from .pace import at_full_pace, pays_to_compile, room_of
+from .placement import Placement
 from .state import Callbacks, LoopCallback
 
 # %% ../../nbs/train/learner.ipynb #ad7c22db
@@ -86,6 +90,7 @@ class ObjectiveLearner(ResumableLearner):
     chosen_for_you: Mapping[str, object] = {}  # the keywords of fastai's `Learner` that the user left to us
     last_run: Path | None = None  # the folder
     split_rule = RULE
+    compiles: bool | None = None  # whether a fit compiles the layers; None if it is long enough for that to pay
     yb: tuple[Tensor, ...]
     loss_grad: Tensor
 
@@ -156,6 +161,8 @@ class ObjectiveLearner(ResumableLearner):
         "Set `pred`, and `yb` if the objective says so; returns its extra loss."
         self.pred, placed = None, self.live.batch.placed  # the last logits are freed first
         assert placed
+        if self.model.replays:
+            self.model.replays.is_ready = True
         output = self.placement.predict(replace(placed, ids=self.xb[0], targets=self.xb[1], answers=self.yb[0]))
         pred, can_fuse = output.pred, type(self.loss_func) is MLMLoss and not self.loss_func.label_smoothing
         self.pred = pred.tensor() if isinstance(pred, DeferredLogits) and not can_fuse else pred
@@ -189,8 +196,19 @@ class ObjectiveLearner(ResumableLearner):
         self.facts, length = {}, getattr(self.dls.train, "max_seq_len", 0)
         self.model.trained_length = max(self.model.trained_length or 0, length) or None
         self.trained_on = list(dict.fromkeys([*self.trained_on, *own_loaders(self.dls.train)]))
-        with self.model.keeping_path():
+        compiles = self._compiles_for(n_epoch, args[2] if len(args) > 2 else kwargs.get("cbs"))
+        if compiles:
+            self.say("Compiling the layers, which takes up to a minute the first time and then pays for itself.")
+        with at_full_pace(self.model, self.device, room_of(self.dls.train), compiles):
             super().fit(n_epoch, *args, **kwargs)
+
+    def _compiles_for(self, n_epoch: int, cbs: Callbacks) -> bool:
+        if self.compiles is not None:
+            return self.compiles
+        if any(isinstance(cb, LRFinder | Placement) for cb in L(cbs)):  # it ends early, or trains in other processes
+            return False
+        tokens = n_epoch * sum(dl.pass_tokens for dl in own_loaders(self.dls.train)) / self.ranks.size
+        return pays_to_compile(self.model, self.device, self.precision_with(cbs), tokens, math.inf)
 
 # %% ../../nbs/train/learner.ipynb #4c376741
 Values = Callable[[Tensor, Tensor], Sequence[Tensor]]  # from a batch's logits and answers to tensors `[targets, ...]`

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from fastai.data.core import DataLoaders
 from fastai.learner import Metric
@@ -21,10 +22,11 @@ from transformers import AutoModelForMaskedLM
 from ..data.masking import IGNORE
 from ..errors import FasthugsError
 from ..folders import PathLike
-from ..model.attention import Packed, Targets, to_device
+from ..model.attention import Targets, to_device
 from ..model.export import save_pretrained
 from ..model.heads import Head
-from ..model.kernels import DeferredLogits
+from ..model.layouts import Room, has_flash_attention, packed
+from ..model.logits import DeferredLogits
 from ..model.wrapper import WrappedModel
 from .metrics import MLMLoss, TargetAccuracy
 
@@ -38,6 +40,7 @@ class Batch:
     answers: Tensor  # [targets, ...], in reading order
     token_count: int  # without padding
     target_count: int  # the weight of this batch's loss, when batches are averaged
+    lengths: np.ndarray | None = None  # of the rows, if the batch can be packed
 
     @classmethod
     def of(
@@ -52,18 +55,19 @@ class Batch:
         tokens, lengths = int(real.sum()), real.sum(1)
         targets = Targets.where(scored, padded=tokens < ids.numel())
         # Packing needs all the padding at the ends of the rows, and none of it scored.
-        if lengths.all() and (real[:, 1:] <= real[:, :-1]).all() and real[scored.cpu().numpy()].all():
-            targets = targets._replace(packed=Packed.of(lengths, ids.shape[1], targets.positions))
+        can_pack = lengths.all() and (real[:, 1:] <= real[:, :-1]).all() and real[scored.cpu().numpy()].all()
         if len(answers) != len(targets.positions):
             raise FasthugsError(
                 f"A batch has {len(answers)} answers for {len(targets.positions)} scored positions; give one for each."
             )
-        return cls(ids, targets, answers, tokens, len(answers))
+        return cls(ids, targets, answers, tokens, len(answers), lengths if can_pack else None)
 
-    def to(self, device: torch.device) -> "Batch":
-        "This batch on `device`."
-        ids, answers = to_device(self.ids, device), to_device(self.answers, device)
-        return replace(self, ids=ids, targets=self.targets.to(device), answers=answers)
+    def to(self, device: torch.device, room: Room | None = None) -> "Batch":
+        "This batch on `device`; packed if that has flash attention, and with a `room` in a fixed shape."
+        ids, answers, targets = to_device(self.ids, device), to_device(self.answers, device), self.targets
+        if self.lengths is not None and has_flash_attention(device):
+            targets = targets._replace(packed=packed(self.lengths, ids.shape[1], targets.positions, room))
+        return replace(self, ids=ids, targets=targets.to(device), answers=answers)
 
 # %% ../../nbs/train/objective.ipynb #49dafbf0
 class Output(NamedTuple):

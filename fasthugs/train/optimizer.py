@@ -94,6 +94,18 @@ class AdamW(OptimWrapper):
             found += [p, *self.opt.state[p].values()]
         return found
 
+    def _step_alike_together(self) -> None:
+        "torch's step, with one call of its kernel for all the groups that have the same hyperparameters."
+        groups, joined = self.opt.param_groups, dict[tuple, dict[str, Any]]()
+        for group in groups:
+            key = tuple(group[name] for name in ("lr", "betas", "eps", "weight_decay"))
+            joined.setdefault(key, group | {"params": []})["params"].extend(group["params"])
+        self.opt.param_groups = list(joined.values())
+        try:
+            self.opt.step()
+        finally:
+            self.opt.param_groups = groups
+
     @torch.no_grad()
     def step(self) -> None:
         scaling, self.divisor_and_skip = self.divisor_and_skip, None
@@ -105,7 +117,7 @@ class AdamW(OptimWrapper):
             scaling = None
         if self.opt.defaults["fused"] or not scaling:
             self.opt.grad_scale, self.opt.found_inf = scaling or (None, None)  # as torch's `GradScaler` does
-            self.opt.step()
+            self._step_alike_together()
             return
         params = [p for group in self.param_lists for p in group if p.grad is not None]
         before = [tensor.clone() for tensor in self.tensors(params)]  # free in a lazy graph

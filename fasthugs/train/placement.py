@@ -161,9 +161,9 @@ class Placement(LoopCallback):
 
     @staticmethod
     def default_precision(device: torch.device) -> str:
-        "On CUDA, where mixed precision always pays, bf16 or else fp16. Elsewhere fp32."
+        "bf16 wherever the hardware has it. Without it, fp16 on CUDA and fp32 elsewhere."
         if device.type != "cuda":
-            return "fp32"
+            return "bf16" if has_fast_bf16(device) else "fp32"
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
     def require(self, *features: str) -> None:
@@ -184,7 +184,8 @@ class Placement(LoopCallback):
 
     def move_batch(self, batch: Batch) -> Batch:
         "`batch` on the learner's device."
-        return batch.to(self.learn.device)
+        replays = self.learn.training and self.learn.model.replays
+        return batch.to(self.learn.device, replays.room if replays else None)
 
     def predict(self, batch: Batch) -> Output:
         "The objective's forward pass."

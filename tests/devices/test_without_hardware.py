@@ -295,7 +295,7 @@ def test_a_gated_model_and_a_rate_limit_are_named(kind, status, message):
 @pytest.mark.slow
 @on_posix
 def test_the_gpu_benchmark_runs_on_a_cpu():
-    small = "--models bert-2x128 tiny --tokens 512 --rounds 1 --compile no --precision fp32"
+    small = "--models bert-2x128 tiny --tokens 512 --rounds 1 --no-compile"
     command = [
         "make",
         "-C",
@@ -306,4 +306,4 @@ def test_the_gpu_benchmark_runs_on_a_cpu():
         f"PYTHON={sys.executable}",
     ]
     printed = subprocess.check_output(command, text=True, timeout=400)
-    assert printed.count("| fasthugs |") == 2 and printed.count("| Trainer") == 3
+    assert printed.count("| fasthugs |") == 2 and printed.count("| Trainer") == 4

@@ -31,10 +31,9 @@ from .labels import Labels
 from ..fine_tuning import FineTuning, LabelledLearner, TopK, texts_as_source
 from ..learner import Job, Tally
 from ...model.attention import Targets
-from ...model.encoders import Inputs
 from ...model.families import Family, FastPath
 from ...model.heads import Head
-from ...model.kernels import DeferredLogits
+from ...model.logits import DeferredLogits
 from ...model.origin import Origin, output_layer
 from ...model.wrapper import Usage, WrappedModel, averaged
 from ...options import check_counts, takes
@@ -78,9 +77,8 @@ class ClassifierModel(WrappedModel):
         with output_layer(self.hf_model).register_forward_hook(in_fp32) if is_rounded else nullcontext():
             yield
 
-    def _fast_logits(self, encoder: FastPath, inputs: Inputs, defer: bool) -> Tensor | DeferredLogits:
-        model = self.hf_model
-        first = encoder(model.base_model, inputs)[:, None]  # as rows of one token, which is all that the heads read
+    def _fast_logits(self, states: Tensor, defer: bool) -> Tensor | DeferredLogits:
+        model, first = self.hf_model, states[:, None]  # as rows of one token, which is all that the heads read
         with self._exact_output():
             return model.classifier(model.dropout(model.bert.pooler(first)) if hasattr(model, "bert") else first)
 

@@ -35,7 +35,7 @@ from ...runs.checkpoints import CheckpointFolder
 from ...runs.dry_run import measured_costs
 from ...runs.options import RunSettings, in_seconds
 from ...runs.run import resolved_settings
-from ...runs.trial import left_as_it_was, row_lengths
+from ...runs.trial import left_as_it_was
 from ...text.options import ReadOptions, SplitOptions
 from ...text.reading.sources import Paths, Source, Texts
 from ...text.storage.store import is_store
@@ -141,8 +141,8 @@ def _timed(name: str, dls: MLMDataLoaders, scale: float) -> Pace:
     learn = mlm_learner(dls, name, recipe=1)  # whose steps take as long, and whose first weights cost nothing
     with left_as_it_was(learn), learn.no_bar():
         learn.place_model()
-        costs = measured_costs(learn, resolved_settings(learn, RunSettings()), [])
-    tokens = int(row_lengths(dls.train).sum())
+        costs = measured_costs(learn, resolved_settings(learn, RunSettings(compile=False)), [])
+    tokens = dls.train.pass_tokens
     batch = tokens / len(dls.train) * learn.ranks.size
     return learn.ranks.lead(lambda: Pace(costs.one_pass / tokens, costs.step, batch, tokens * scale))
 

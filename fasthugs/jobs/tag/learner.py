@@ -27,7 +27,6 @@ from ..fine_tuning import FineTuning, LabelledLearner, TopK, texts_as_source
 from ..learner import Job, Tally
 from .data import TaggedDL, TaggerDataLoaders, WordStore, sentence_lines
 from .tags import ALL_TYPES, OUTSIDE, Entity, Tags, entity_scores
-from ...model.encoders import Inputs
 from ...model.families import Family, FastPath
 from ...model.heads import Head
 from ...model.origin import Origin
@@ -53,9 +52,8 @@ class TaggerModel(WrappedModel):
     def _fast_path(self, family: Family) -> FastPath | None:
         return family.states
 
-    def _fast_logits(self, encoder: FastPath, inputs: Inputs, defer: bool) -> Tensor:
+    def _fast_logits(self, states: Tensor, defer: bool) -> Tensor:
         model = self.hf_model
-        states = encoder(model.base_model, inputs)
         is_modern = model.config.model_type == "modernbert"
         return model.classifier(model.drop(model.head(states)) if is_modern else model.dropout(states))
 

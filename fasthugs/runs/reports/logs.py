@@ -94,6 +94,7 @@ class RunLog(RunCallback):
         self.began: tuple[float, float] | None = None  # the time and the fraction done at this start's first batch
         self.waits: deque[float] = deque(maxlen=20)
         self.hinted = self.warned = False
+        self.has_yet_to_step = True
 
     def _open(self) -> None:
         "Not done in `before_fit`, because the folder is locked and the state restored only after that."
@@ -141,7 +142,9 @@ class RunLog(RunCallback):
             "time_left": round(left, 1),
         }
         self.pending.append((known, self.batches, max(now - self.step_began, 1e-9)))
-        self.batches = []
+        if learn.model.compiles_layers and self.has_yet_to_step:  # the time left goes by the steps after compiling
+            known["time_left"], self.began = 0.0, None
+        self.batches, self.has_yet_to_step = [], False
         if now - self.flushed_at >= _FLUSH_SECONDS:
             self._flush()
 
