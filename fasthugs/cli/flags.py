@@ -254,7 +254,7 @@ command(
 command(
     "probe MODEL... --pairs FILE",
     "compare models on minimal pairs, retrieval or fill-in-the-blank, without training",
-    _HUB | _JSON | flags_of(ProbeOptions) | flags_of(RunSettings, "device"),
+    _HUB | _JSON | flags_of(ProbeOptions) | _DEVICE,
     flags_of(DataOptions, *names(ReadOptions), "max_seq_len", but=["pair_col", "unit"]),
     models=Flag(list[str], f"one or several, each {_A_MODEL}", metavar="MODEL", required=True, positional=True),
     by=Flag(str, "also give figures for each value of this column", metavar="COL"),

@@ -17,7 +17,7 @@ from transformers import AutoModel
 
 from ..data.dataloaders import pop_hub
 from ..data.options import popped
-from ..devices.choice import choose_device
+from ..devices.choice import choose_device, placement_for
 from ..errors import FasthugsError
 from .intervals import Figure, with_intervals
 from ..folders import PathLike
@@ -26,12 +26,13 @@ from ..jobs.load_pretrained import load_pretrained
 from ..model.loading import completed
 from ..model.origin import LOADING, Origin, module_files, warn_of_missing
 from ..model.wrapper import WrappedModel
-from ..options import check_counts, from_keywords, names, takes
+from ..options import PRECISIONS, check_choice, check_counts, from_keywords, names, takes
 from ..probes.base import Probe
 from ..probes.chosen import check_suits, read_probes
 from ..probes.options import PROBE_SHARES, ProbeOptions
 from ..text.options import Column, ReadOptions
 from ..text.vocabulary.vocab import Vocab
+from ..train.pace import predicting
 
 # %% ../../nbs/evaluate/probe.ipynb #b9176dd9
 def _loaded(model: PathLike, needs_head: bool, hub: Hub, device: torch.device) -> WrappedModel:
@@ -44,12 +45,17 @@ def _loaded(model: PathLike, needs_head: bool, hub: Hub, device: torch.device) -
     return WrappedModel(encoder, vocab, Origin(name, True, spare_files=module_files(name, hub))).to(device)
 
 # %% ../../nbs/evaluate/probe.ipynb #a246c303
-def _figures(model: WrappedModel, probes: Sequence[Probe]) -> dict[str, Figure]:
+def _figures(model: WrappedModel, probes: Sequence[Probe], precision: str) -> dict[str, Figure]:
     "The figures of all `probes` for one model."
     check_suits(model, probes)
     figures, first = {}, 0
     for one in probes:
-        for name, values in one(model).items():
+        usual = (
+            placement_for(device := model.hf_model.device).default_precision(device) if one.bears_rounding else "fp32"
+        )
+        with predicting(model, usual if precision == "auto" else precision):
+            found = one(model)
+        for name, values in found.items():
             kind = "share" if name in PROBE_SHARES else "loss"
             figures[name] = Figure.of(kind, values, ~np.isnan(values), first + one.documents)  # type: ignore[arg-type]
         first += len(one.groups)
@@ -62,6 +68,7 @@ def probe(
     by: Column | None = None,  # a column whose values each get figures of their own
     max_seq_len: int | None = None,  # by default what the model takes, at most 512, or an embedder's own length
     device: str | torch.device = "auto",
+    precision: str = "auto",  # by default that of training for retrieval, and fp32 for the others
     **options: Any,
 ) -> pd.DataFrame:
     """A row for each model, with each figure's 95% interval and its difference from the first model.
@@ -72,6 +79,7 @@ def probe(
     if not models or not all(isinstance(model, str | os.PathLike) for model in models):
         raise FasthugsError("models is not a list of models; give one with names or folders.")
     check_counts(max_seq_len=max_seq_len)
+    check_choice("precision", precision, PRECISIONS)
     hub, where = pop_hub(options), choose_device(device)
     reading = popped(options, {*names(ReadOptions)} - {"pair_col", "unit"})
     probes = read_probes(from_keywords(ProbeOptions, options), ReadOptions(**reading), by, max_seq_len)
@@ -80,5 +88,5 @@ def probe(
     for model in models:  # so that a mistyped last name does not wait for the others
         hub.config(model)
     needs_head = any(one.needs_head for one in probes)
-    figures = [_figures(_loaded(model, needs_head, hub, where), probes) for model in models]
+    figures = [_figures(_loaded(model, needs_head, hub, where), probes, precision) for model in models]
     return with_intervals(models, figures, None if by is None else [group for one in probes for group in one.groups])

@@ -9,19 +9,23 @@ __all__ = ['FineTuning', 'LabelledLearner', 'ClassificationInterpretation']
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import matplotlib
 import numpy as np
 import pandas as pd
+from fastai.callback.core import Callback, TrainEvalCallback
+from fastai.callback.progress import ProgressCallback
 from fastai.data.core import DataLoaders
+from fastai.learner import Recorder
 from fasttransform import Pipeline
 from torch import Tensor
 from transformers import PretrainedConfig
 
 from ..data.corpus import Corpus
-from ..data.dataloaders import NO_SOURCE, JobLoaders, options_with
+from ..data.dataloaders import NO_SOURCE, JobLoaders, options_of, options_with
 from ..data.display import display_table
 from ..data.loader import ShuffledSortedDL
 from ..data.options import Keywords, ScoredOptions
@@ -41,6 +45,7 @@ from ..text.split import Sources, Split, held_out_part
 from ..text.storage.store import MemoryStore
 from ..text.vocabulary.vocab import Vocab
 from ..train.objective import Objective
+from ..train.pace import predicted_tokens, predicting
 from ..train.state import overriding
 
 # %% ../../nbs/jobs/fine_tuning.ipynb #53ea7993
@@ -123,12 +128,12 @@ class LabelledLoaders(JobLoaders):
         "The loader of the test set, if there is one."
         return self.loaders[2] if len(self.loaders) > 2 else None
 
-    def loader_for(self, store: MemoryStore) -> Any:
+    def loader_for(self, store: MemoryStore, **sizes: int) -> Any:
         "A loader like `valid` over `store`."
         if len(self.train_ds) and len(store) and self.train.has_pairs != (store.splits is not None):
             given, trained = ("single texts", "pairs") if self.train.has_pairs else ("pairs", "single texts")
             raise FasthugsError(f"These are {given}, and the model is trained on {trained}; give {trained}.")
-        return self.valid.new(Corpus([store], self.valid_ds.tfms, 1))
+        return self.valid.new(Corpus([store], self.valid_ds.tfms, 1), **sizes)
 
     @takes(ReadOptions)
     def test_dl(self, test_items: object, with_labels: bool = True, process: bool = True, **kwargs: Any) -> Any:
@@ -163,6 +168,13 @@ def texts_as_source(texts: Any) -> object:
     return Texts(texts) if is_listed else texts
 
 # %% ../../nbs/jobs/fine_tuning.ipynb #5e0ca051
+def _is_routine(cb: Callback) -> bool:
+    "Whether predictions come out the same without `cb`."
+    return isinstance(cb, TrainEvalCallback | Recorder | ProgressCallback) or type(cb).__module__.startswith(
+        "fasthugs."
+    )
+
+
 class LabelledLearner(EncoderLearner):
     "Trains on labels, and sets its predictions beside them."
 
@@ -191,6 +203,24 @@ class LabelledLearner(EncoderLearner):
     def _decoded(self, outputs: Tensor) -> Tensor:
         return outputs.argmax(1)
 
+    def _loader_to_predict(self, store: MemoryStore) -> Any:
+        "A loader over `store` whose batches suit the device, unless the user has sized them."
+        options, tokens = options_of(self.dls), max(predicted_tokens(self.device), self.dls.valid.max_seq_len)
+        return self.dls.loader_for(store, **{} if options.bs or options.max_tokens else {"max_tokens": tokens})
+
+    def _outputs(self, dl: SupervisedDL) -> Tensor:
+        "The predictions of `get_preds`. For a few texts on a CPU, starting the loop would take longer than the model."
+        if (
+            len(dl) > 1
+            or {self.device.type, self.hf_model.device.type} != {"cpu"}
+            or not all(map(_is_routine, self.cbs))
+        ):
+            return self.get_preds(dl=dl)[0]
+        batch = self.objective.batch(*dl.preview_pass()[0], self.model.vocab.pad_id)  # type: ignore[call-arg]
+        batch = replace(batch, targets=batch.targets._replace(pairs=dl.has_pairs))
+        with predicting(self.model, self.precision_with(), is_long=False):
+            return self._activation(self.objective(self.model, batch).pred.float())
+
     @takes(ReadOptions)
     def predict(self, texts: object, top_k: TopK = None, **kwargs: Any) -> pd.DataFrame:
         """A classifier's label and probabilities for each of `texts`, or each entity that a tagger finds in them.
@@ -199,7 +229,8 @@ class LabelledLearner(EncoderLearner):
 
         >>> learn.predict(["Chest pain at rest.", "A tumour of the colon."])
         """
-        return pd.concat(self.predict_in_parts(texts, top_k, **kwargs), ignore_index=True)
+        first, *more = self.predict_in_parts(texts, top_k, **kwargs)
+        return pd.concat([first, *more], ignore_index=True) if more else first
 
     def top_losses(
         self, k: int | None = 10, ds_idx: int = 1, dl: SupervisedDL | None = None, largest: bool = True

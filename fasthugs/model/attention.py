@@ -113,7 +113,11 @@ def attend(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None, p:
         torch.compiler.is_compiling() or p or (query.dtype == torch.bfloat16 and key.shape[2] <= MOST_WRITTEN_OUT_KEYS)
     ):
         scores = _Scores.apply((query * scale).contiguous(), key.contiguous())
-        mixed = dropout((scores if mask is None else scores + mask).softmax(-1), p) @ value
+        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+            weights = (scores if mask is None else scores + mask).softmax(-1)
+        else:  # in place, so that they stay in the cache
+            weights = torch.softmax(scores if mask is None else scores.add_(mask), -1, out=scores)
+        mixed = dropout(weights, p) @ value
     else:
         mixed = F.scaled_dot_product_attention(query, key, value, mask, p)
     return mixed.transpose(1, 2).flatten(2)

@@ -55,7 +55,7 @@ FAMILIES = {
 def family_of(hf_model: StockModel) -> Family | None:
     "The family of `hf_model`, or None if it is not in the table or its class is not transformers' own."
     cls = type(hf_model)
-    name = cls.__name__.partition("For")[0]
+    name = cls.__name__.partition("For")[0].removesuffix("Model")
     return FAMILIES.get(name) if cls.__module__.startswith("transformers.models.") else None
 
 # %% ../../nbs/model/families.ipynb #c4866985

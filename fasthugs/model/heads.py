@@ -151,14 +151,14 @@ class MLMModel(WrappedModel):
     def _has_tied_decoder(self) -> bool:
         return self.hf_model.get_output_embeddings().weight is self.hf_model.get_input_embeddings().weight
 
-    def _fast_logits(self, states: Tensor, defer: bool) -> Tensor | DeferredLogits:
+    def _fast_logits(self, states: Tensor, count: int, defer: bool) -> Tensor | DeferredLogits:
         decoder, family = self.hf_model.get_output_embeddings(), family_of(self.hf_model)
         assert family and family.head
         if defer and states.is_cpu and self.autocast != torch.float16:
             features = family.head(self.hf_model, states)
-            return DeferredLogits(features.to(self.autocast or features.dtype), decoder)
+            return DeferredLogits(features.to(self.autocast or features.dtype), decoder, count)
         head = partial(_whole_head, family.head, self.hf_model, decoder)
-        return CompiledLogits(states, head, Compiled()) if defer and self.is_compiling else head(states)
+        return CompiledLogits(states[:count], head, Compiled()) if defer and self.is_compiling else head(states)[:count]
 
     def _stock_logits(self, x: Tensor, targets: Targets | None) -> Tensor:
         if targets is None or not (self.fast and self._has_stock_head):

@@ -92,13 +92,20 @@ class _Linear(torch.autograd.Function):
         )
 
 # %% ../../nbs/model/kernels.ipynb #32f6bfb3
+def _joined(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+    return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(dtype)
+
+
 def linear(x: Tensor, *layers: nn.Linear) -> Tensor:
     "The outputs of `layers` for `x`, joined along the last axis and computed as one product."
     if not all(isinstance(layer, nn.Linear) for layer in layers):  # adapters, whose `weight` is not the whole story
         return torch.cat([layer(x) for layer in layers], -1) if len(layers) > 1 else layers[0](x)
-    weight, bias = layers[0].weight, layers[0].bias
-    if len(layers) > 1:
-        weight, bias = torch.cat([layer.weight for layer in layers]), torch.cat([layer.bias for layer in layers])  # type: ignore[assignment]
+    predicts_in_half = is_eager_cpu(x) and torch.is_autocast_enabled("cpu") and not torch.is_grad_enabled()
+    dtype = torch.get_autocast_dtype("cpu") if predicts_in_half else layers[0].weight.dtype
+    weight = _joined([layer.weight for layer in layers], dtype)
+    bias = None if layers[0].bias is None else _joined([layer.bias for layer in layers], dtype)
+    if predicts_in_half:
+        return product(x.to(dtype), weight, bias)
     if is_plain_cpu(x) and _suits_onednn(x, weight):
         return _Linear.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
     if bias is not None and torch.compiler.is_compiling() and x.is_cpu:  # the sum is then fused with what follows

@@ -9,11 +9,12 @@ __all__ = []
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fasthugs.model.attention import (
@@ -99,6 +100,11 @@ class Blocks(Dense):
 _LEAST_WINDOWS_IN_A_ROW = 6
 
 
+@lru_cache(8)
+def _band(length: int, window: int, device: torch.device) -> Tensor:
+    return torch.ones(1, length, length, dtype=torch.bool, device=device).triu(-window).tril(window)
+
+
 @dataclass(frozen=True)
 class Padded:
     "The rows with their padding, as `[rows, length, ...]`."
@@ -123,7 +129,7 @@ class Padded:
         def mask(window: int | None) -> Tensor | None:
             allowed = self.real[:, None] if is_alike or not targets or targets.padded else None
             if window is not None and length > window + 1:
-                near = self.real.new_ones(1, length, length).triu(-window).tril(window)
+                near = _band(length, window, self.real.device)
                 itself = torch.eye(length, dtype=torch.bool, device=near.device)  # so that no query is without keys
                 return additive(near if allowed is None else (near & allowed) | itself, dtype)
             if allowed is None:
@@ -140,6 +146,28 @@ class Padded:
             return Dense(own, columns)
 
         return [reach(window, number == len(windows)) for number, window in enumerate(windows, 1)]
+
+# %% ../../nbs/model/layouts.ipynb #7a4bbf99
+def rounded(size: int, per_doubling: int, least_step: int = 1) -> int:
+    "`size` rounded up to a multiple of `least_step`, and to one of so many sizes between two powers of two."
+    step = max((1 << size.bit_length()) // (2 * per_doubling), least_step)
+    return math.ceil(size / step) * step
+
+
+def with_rounded_shape(x: Tensor, pad_id: int, limit: int | None) -> Tensor:
+    "`x` with more padding, within the `limit` of a row's length."
+    (rows, length), longer = x.shape, rounded(x.shape[1], 8, 8)
+    return F.pad(x, (0, min(longer, limit or longer) - length, 0, rounded(rows, 8) - rows), value=pad_id)
+
+
+def in_few_shapes(x: Tensor, targets: Targets, pad_id: int, limit: int | None) -> tuple[Tensor, Targets]:
+    "`with_rounded_shape`, and `targets` to match. Spare targets follow the real ones."
+    filled, slots, used = with_rounded_shape(x, pad_id, limit), targets.columns.shape[1], targets.used
+    assert used is not None
+    more_rows, more_slots = len(filled) - len(x), rounded(slots, 4, 2) - slots
+    columns = F.pad(targets.columns, (0, more_slots, 0, more_rows))
+    used = F.pad(used + used // slots * more_slots, (0, rounded(len(used), 8, 8) - len(used)))
+    return filled, targets._replace(columns=columns, used=used, padded=targets.padded or filled.shape != x.shape)
 
 # %% ../../nbs/model/layouts.ipynb #eb973bfb
 class Flash(NamedTuple):
@@ -197,8 +225,8 @@ def _doubled_to(size: int, needed: int) -> int:
 def packed(lengths: np.ndarray, length: int, positions: Tensor, room: Room | None = None) -> Packing:
     "For rows of these `lengths`, padded to `length`, with targets at the flat `positions`."
     sources = np.flatnonzero(np.arange(length) < lengths[:, None])
-    step = 64 * (math.ceil(room.tokens / 8 / 64) if room else max(1 << len(sources).bit_length() >> 12, 1))
-    total, longest = math.ceil(len(sources) / step) * step, max(length, room.length if room else 0)
+    total = rounded(len(sources), 32, 64 * math.ceil(room.tokens / 8 / 64)) if room else rounded(len(sources), 32, 64)
+    longest = max(length, room.length if room else 0)
     starts = np.concatenate([lengths.cumsum() - lengths, np.arange(len(sources), total, longest)])
     targets = sources.searchsorted(positions.numpy(force=True))
     rows, slots = len(starts), len(targets)

@@ -40,7 +40,8 @@ class _CrossEntropy(torch.autograd.Function):
         ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, remains: list[_Remains]
     ) -> tuple[Tensor, Tensor, Tensor]:
         weight, bias = weight.to(features.dtype), None if bias is None else bias.to(features.dtype)
-        logits, at = product(features, weight, bias), (torch.arange(len(labels)), labels)
+        with_spare = product(features, weight, bias)
+        logits, at = with_spare[: len(labels)], (torch.arange(len(labels)), labels)
         own, logits[at] = logits[at], -torch.inf
         hits = own > (rival := logits.amax(1))
         if len(tied := (own == rival).nonzero()[:, 0]):
@@ -49,13 +50,13 @@ class _CrossEntropy(torch.autograd.Function):
         logits[at], odds = -1, total - own  # the log of the rivals' probability over the label's
         remains.append(_Remains(logits, labels, own, total))
         ctx.mark_non_differentiable(losses := F.softplus(odds), hits)
-        ctx.save_for_backward(features, weight, logits, odds)
+        ctx.save_for_backward(features, weight, with_spare, odds)
         return losses.mean(), losses, hits
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         (features, weight, gradient, odds), (_, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad[:3]
-        shares = (grad / len(features) * odds.sigmoid())[:, None]
+        shares = F.pad(grad / len(odds) * odds.sigmoid(), (0, len(features) - len(odds)))[:, None]
         d_weight = summed_over_rows(gradient, (features * shares).to(weight.dtype)) if for_weight else None
         d_bias = shares[:, 0].to(weight.dtype) @ gradient if for_bias else None
         return product(gradient, weight.T) * shares, d_weight, d_bias, None, None
@@ -66,8 +67,8 @@ class DeferredLogits:
 
     by_target: Sequence[Tensor] = ()  # after `cross_entropy`: each target's loss, and whether it was a hit
 
-    def __init__(self, features: Tensor, decoder: nn.Linear) -> None:
-        self.features, self.decoder = features, decoder
+    def __init__(self, features: Tensor, decoder: nn.Linear, count: int | None = None) -> None:
+        self.features, self.decoder, self.count = features, decoder, count  # any features after `count` are spare
         self.remains: list[_Remains] = []
 
     def cross_entropy(self, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -82,7 +83,7 @@ class DeferredLogits:
         if weights_changed and self.remains:
             return self.remains[0].logits()
         with torch.autocast("cpu", torch.bfloat16, enabled=self.features.dtype == torch.bfloat16):
-            return linear(self.features, self.decoder)
+            return linear(self.features, self.decoder)[: self.count]
 
 # %% ../../nbs/model/logits.ipynb #318ccb59
 def decoded(features: Tensor, decoder: nn.Linear) -> Tensor:

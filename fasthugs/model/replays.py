@@ -14,7 +14,6 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.exc import TorchDynamoException
 from torch.func import functional_call
 
 from ..errors import FasthugsError, first_line, warn
@@ -123,7 +122,7 @@ class Replays:
                 self.give_up()
         except torch.OutOfMemoryError:
             self.give_up()
-        except TorchDynamoException:  # the fit stops compiling, and captures again
+        except torch._dynamo.exc.TorchDynamoException:  # the fit stops compiling, and captures again
             raise
         except Exception as error:  # a driver may raise anything
             self.give_up(f"capturing raised {type(error).__name__}: {first_line(error)[:200]}")

@@ -15,7 +15,6 @@ from typing import NamedTuple, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._dynamo.exc import TorchDynamoException
 from torch.utils.hooks import RemovableHandle
 
 from ..data.transforms import too_long_error
@@ -24,7 +23,7 @@ from ..hub import StockModel, usable_length
 from .attention import Targets
 from .encoders import Inputs
 from .families import Family, FastPath, family_of, is_untouched
-from .layouts import layout_for
+from .layouts import in_few_shapes, layout_for, with_rounded_shape
 from .logits import DeferredLogits
 from .lora import add_lora, check_lora, has_adapters, merged, unwrapped
 from .origin import Origin
@@ -48,6 +47,10 @@ def averaged(outputs: Tensor, kind: str = "class") -> Tensor:
     return outputs.mean(0) if kind == "number" else outputs.log_softmax(-1).logsumexp(0) - math.log(len(outputs))
 
 # %% ../../nbs/model/wrapper.ipynb #72dd11da
+# Tokens, times layers, times the square of the width. Predicting has fewer shapes, and sorted batches share them.
+_SMALL_STEP = {True: 2e9, False: 1.2e8}  # with gradients, and without
+
+
 class WrappedModel(nn.Module):
     "Wraps `hf_model`, and works out attention masks and segment ids from the ids."
 
@@ -140,13 +143,15 @@ class WrappedModel(nn.Module):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        "Eval mode for a while. It restores the mode of `hf_model`, since a new wrapper is always in training mode."
-        was_training = self.hf_model.training
-        self.eval()
+        "Eval mode for a while. Only the modules that are training are touched, since `eval` takes a millisecond."
+        training = [module for module in self.modules() if module.training]
+        for module in training:
+            vars(module)["training"] = False
         try:
             yield
         finally:
-            self.train(was_training)
+            for module in training:
+                vars(module)["training"] = True
 
     def segments(self, x: Tensor, targets: Targets | None = None) -> Tensor | None:
         "The `token_type_ids` for rows that hold pairs of texts: 1 after the separator in the middle."
@@ -163,12 +168,19 @@ class WrappedModel(nn.Module):
         with self._in_precision(x):
             if targets is None or not len(targets.positions) or not (encoder := self.encoder):
                 return self._stock_logits(x, targets)
+            if self._needs_few_shapes(x):
+                x, targets = in_few_shapes(x, targets, self.vocab.pad_id, self.max_length)
             try:
                 states = self._fast_states(encoder, x, targets)
-            except TorchDynamoException as error:
+            except torch._dynamo.exc.TorchDynamoException as error:
                 self.stop_compiling(first_line(error)[:200])
                 states = self._fast_states(encoder, x, targets)
-            return self._fast_logits(states, defer)
+            return self._fast_logits(states, len(targets.positions), defer)
+
+    def _needs_few_shapes(self, x: Tensor) -> bool:
+        config = self.hf_model.config
+        is_small = x.numel() * config.num_hidden_layers * config.hidden_size**2 < _SMALL_STEP[torch.is_grad_enabled()]
+        return x.is_cpu and (self.is_compiling or self.autocast == torch.bfloat16) and is_small
 
     def stop_compiling(self, fault: str) -> None:
         "Go on without `torch.compile`, which has this `fault` here."
@@ -194,7 +206,8 @@ class WrappedModel(nn.Module):
         "The last hidden states `[rows, length, width]`."
         with self._in_precision(x):
             if encoder := self.encoder:
-                return self._fast_states(encoder, x, None)
+                filled = with_rounded_shape(x, self.vocab.pad_id, self.max_length) if self._needs_few_shapes(x) else x
+                return self._fast_states(encoder, filled, None)[: len(x), : x.shape[1]]
             return unwrapped(self.hf_model).base_model(**self._stock_inputs(x))[0]
 
     def _in_precision(self, x: Tensor) -> AbstractContextManager:
@@ -205,14 +218,15 @@ class WrappedModel(nn.Module):
         return inputs if (segments := self.segments(x, targets)) is None else inputs | {"token_type_ids": segments}
 
     def _fast_path(self, family: Family) -> FastPath | None:
-        return None
+        return family.states if self.hf_model.base_model is self.hf_model else None
 
     @property
     def _has_tied_decoder(self) -> bool:
         return False
 
-    def _fast_logits(self, states: Tensor, defer: bool) -> Tensor | DeferredLogits:
-        return states
+    def _fast_logits(self, states: Tensor, count: int, defer: bool) -> Tensor | DeferredLogits:
+        "The logits for the first `count` of `states`."
+        return states[:count]
 
     def _stock_logits(self, x: Tensor, targets: Targets | None) -> Tensor:
         logits = self.hf_model(**self._stock_inputs(x, targets))[0]

@@ -57,6 +57,7 @@ class Probe:
 
     figures: tuple[str, ...]
     needs_head = True  # whether the model has to predict tokens
+    bears_rounding = False  # whether half precision will do; a sum of log probabilities gathers its errors
 
     def __init__(self, source: object, options: ReadOptions, by: Column | None, max_seq_len: int | None) -> None:
         self.name = ", ".join(map(str, paths_in(source) or ["the source"]))

@@ -30,6 +30,7 @@ from ..text.options import Column, ReadOptions
 from ..text.split import document_hash
 from ..text.storage.cache import Spool
 from ..text.vocabulary.tokenizing import Ragged
+from ..train.pace import predicted_tokens
 
 # %% ../../nbs/probes/retrieval.ipynb #af16325b
 def _mean(states: Tensor, weights: Tensor) -> Tensor:
@@ -103,7 +104,8 @@ class Embedder:
         self.cut += int((encoded.lengths > room).sum())
         rows = list(vocab.frame.apply(Ragged.of([row[:room] for row in encoded])))
         with model.evaluating():
-            for batch, _ in by_length(np.array([max(len(row), 1) for row in rows])):
+            tokens = predicted_tokens(model.hf_model.device)
+            for batch, _ in by_length(np.array([max(len(row), 1) for row in rows]), tokens):
                 x = torch.from_numpy(Ragged.of([rows[number] for number in batch]).padded(vocab.pad_id))
                 x = to_device(x, model.hf_model.device)
                 states, real = model.states(x).float(), (x != vocab.pad_id)[..., None].float()
@@ -134,6 +136,7 @@ class Retrieval(Probe):
     "How high each query's own text ranks among all the texts."
 
     figures, needs_head = ("recall_at_1", "recall_at_10", "mrr"), False
+    bears_rounding = True
 
     def __init__(self, given: ProbeOptions, options: ReadOptions, by: Column | None, max_seq_len: int | None) -> None:
         super().__init__(given.retrieval, options, by, max_seq_len)

@@ -8,6 +8,7 @@ __all__ = ['layer_groups', 'GatherTargets']
 # %% ../../nbs/train/learner.ipynb #1076bce7
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,7 @@ from .metrics import MLMLoss
 from .objective import Objective
 from .optimizer import AdamW, Muon
 from .order import Order
-from .pace import at_full_pace, pays_to_compile, room_of
+from .pace import at_full_pace, keeping_memory, pays_to_compile, room_of
 from .placement import Placement
 from .state import Callbacks, LoopCallback
 
@@ -182,6 +183,10 @@ class ObjectiveLearner(ResumableLearner):
         self("after_loss")
         if self.training:
             self._do_grad_opt()
+
+    def _do_epoch_validate(self, *args: Any, **kwargs: Any) -> None:
+        with keeping_memory() if self.device.type == "cpu" else nullcontext():
+            super()._do_epoch_validate(*args, **kwargs)
 
     @takes(Learner.fit)
     def fit(self, n_epoch: int, *args: Any, **kwargs: Any) -> None:

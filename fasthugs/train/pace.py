@@ -10,6 +10,7 @@ import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from threading import Lock
 
 import torch
 
@@ -17,8 +18,10 @@ from ..data.loader import own_loaders
 from ..model.compiling import compiler_settings
 from ..model.kernels import mkl_is_slow
 from ..model.layouts import Room, has_flash_attention
+from ..model.presets import ACCELERATOR_BATCH, CPU_BATCH
 from ..model.replays import Replays
 from ..model.wrapper import WrappedModel
+from .precision import computing_in
 from .state import overriding
 
 # %% ../../nbs/train/pace.ipynb #58dee365
@@ -40,10 +43,13 @@ def pays_to_compile(model: WrappedModel, device: torch.device, precision: str, t
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
 
 
+_keeping = Lock()
+
+
 @contextmanager
 def keeping_memory() -> Iterator[None]:
     "Within the block, memory that is freed stays with the process. Only glibc needs to be told."
-    if platform.libc_ver()[0] != "glibc":
+    if platform.libc_ver()[0] != "glibc" or not _keeping.acquire(blocking=False):  # or an outer block has
         yield
         return
     libc = ctypes.CDLL(None)
@@ -53,6 +59,23 @@ def keeping_memory() -> Iterator[None]:
     finally:
         libc.mallopt(_MMAP_MAX, 65536), libc.mallopt(_MMAP_THRESHOLD, 32 << 20), libc.mallopt(_TRIM_THRESHOLD, 64 << 20)
         libc.malloc_trim(0)
+        _keeping.release()
+
+# %% ../../nbs/train/pace.ipynb #d4552f68
+@contextmanager
+def predicting(model: WrappedModel, precision: str, is_long: bool = True) -> Iterator[None]:
+    "Within the block, `model` predicts in `precision` as fast as it can."
+    with ExitStack() as stack:
+        for context in (torch.no_grad(), model.evaluating(), computing_in(precision, model), model.keeping_path()):
+            stack.enter_context(context)
+        if is_long and model.hf_model.device.type == "cpu":
+            stack.enter_context(keeping_memory())
+        yield
+
+
+def predicted_tokens(device: torch.device) -> int:
+    "A good size for a batch that needs no gradients. On a CPU its activations should stay in the cache."
+    return CPU_BATCH if device.type == "cpu" else ACCELERATOR_BATCH
 
 # %% ../../nbs/train/pace.ipynb #b005a4e1
 _MOST_CAPTURED_TOKENS = 32_768

@@ -44,12 +44,18 @@ class _StepProbe:
         self.stepped = True
 
 # %% ../../nbs/train/precision.ipynb #62303a96
+def _wrapped_in(module: nn.Module) -> Iterator[WrappedModel]:
+    yield from [module] if isinstance(module, WrappedModel) else []
+    for name, child in module.named_children():
+        yield from _wrapped_in(child) if name != "hf_model" else ()
+
+
 @contextmanager
 def computing_in(precision: str, *modules: nn.Module) -> Iterator[None]:
     "Within the block, each wrapped model in `modules` runs its forward pass in `precision`."
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
     with ExitStack() as stack:
-        for model in (part for module in modules for part in module.modules() if isinstance(part, WrappedModel)):
+        for model in (part for module in modules for part in _wrapped_in(module)):
             stack.enter_context(overriding(model, autocast=dtype))
         yield
 

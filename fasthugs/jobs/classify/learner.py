@@ -77,10 +77,12 @@ class ClassifierModel(WrappedModel):
         with output_layer(self.hf_model).register_forward_hook(in_fp32) if is_rounded else nullcontext():
             yield
 
-    def _fast_logits(self, states: Tensor, defer: bool) -> Tensor | DeferredLogits:
+    def _fast_logits(self, states: Tensor, count: int, defer: bool) -> Tensor | DeferredLogits:
         model, first = self.hf_model, states[:, None]  # as rows of one token, which is all that the heads read
         with self._exact_output():
-            return model.classifier(model.dropout(model.bert.pooler(first)) if hasattr(model, "bert") else first)
+            return model.classifier(model.dropout(model.bert.pooler(first)) if hasattr(model, "bert") else first)[
+                :count
+            ]
 
     def _stock_logits(self, x: Tensor, targets: Targets | None) -> Tensor:
         with self._exact_output():
@@ -186,13 +188,13 @@ class Classification(FineTuning):
         return {"labels": digest([self.labels.kind, self.labels.names])}
 
 # %% ../../../nbs/jobs/classify/learner.ipynb #af7a708d
-def _probability_columns(names: Sequence[str], probabilities: Tensor, top_k: int | None) -> pd.DataFrame:
+def _probability_columns(names: Sequence[str], probabilities: Tensor, top_k: int | None) -> dict[str, np.ndarray]:
     if not top_k:
-        return pd.DataFrame(probabilities.numpy(), columns=[f"p_{name}" for name in names], copy=False)
+        return {f"p_{name}": column for name, column in zip(names, probabilities.numpy().T)}
     best, columns = probabilities.topk(min(top_k, len(names))), dict[str, np.ndarray]()
     for rank, (indices, values) in enumerate(zip(best.indices.T.numpy(), best.values.T.numpy()), 1):
         columns |= {f"label_{rank}": np.array(names, object)[indices], f"probability_{rank}": values}
-    return pd.DataFrame(columns)
+    return columns
 
 # %% ../../../nbs/jobs/classify/learner.ipynb #42a6a67b
 class ClassifierLearner(LabelledLearner):
@@ -219,13 +221,12 @@ class ClassifierLearner(LabelledLearner):
         table = self._answers(dl).assign(label=dl.labels.decode(self._decoded(outputs).numpy()))
         return table.assign(probability=outputs.amax(1).numpy()) if dl.labels.kind == "class" else table
 
-    def _predicted(self, dl: LabelledDL, top_k: TopK) -> pd.DataFrame:
+    def _predicted(self, dl: LabelledDL, top_k: TopK) -> dict[str, Any]:
         labels = self.objective.labels
         check_counts(top_k=(top_k := (5 if len(labels.names) > 1000 else None) if top_k == "auto" else top_k))
-        outputs = self.get_preds(dl=dl)[0] if dl.n else torch.empty(0, len(labels.names))
-        table = pd.DataFrame({"label": labels.decode(self._decoded(outputs).numpy())})
-        table = table if labels.kind == "number" else table.join(_probability_columns(labels.names, outputs, top_k))
-        return table.assign(cut=dl.is_cut)
+        outputs = self._outputs(dl) if dl.n else torch.empty(0, len(labels.names))
+        probabilities = {} if labels.kind == "number" else _probability_columns(labels.names, outputs, top_k)
+        return {"label": labels.decode(self._decoded(outputs).numpy()), **probabilities, "cut": dl.is_cut}
 
     @takes(ReadOptions)
     def predict_in_parts(self, texts: object, top_k: TopK = None, **kwargs: Any) -> Iterator[pd.DataFrame]:
@@ -239,14 +240,17 @@ class ClassifierLearner(LabelledLearner):
             shape = (len(documents),) if labels.kind == "class" else (len(documents), len(labels.names))
             unknown = np.zeros(shape, np.int64 if labels.kind == "class" else np.float32)
             store = LabelledStore(documents, unknown, self.model.vocab)
-            predicted = self._predicted(self.dls.loader_for(store), top_k).set_axis(store.kept)
-            table = pd.DataFrame(text_columns(documents)).join(predicted)
-            yield table.assign(cut=table["cut"].eq(True))  # an empty text has no prediction
+            predicted = self._predicted(self._loader_to_predict(store), top_k)
+            if len(store) == len(documents):
+                yield pd.DataFrame(text_columns(documents) | predicted)
+            else:  # an empty text has no prediction
+                table = pd.DataFrame(text_columns(documents)).join(pd.DataFrame(predicted, store.kept))
+                yield table.assign(cut=table["cut"].eq(True))
 
     def results(self, dl: LabelledDL | None = None, top_k: TopK = None) -> pd.DataFrame:
         "Like `predict` for the validation set, or the labelled loader `dl`, with the right `answer` beside each text."
         dl = self._loader(1, dl)
-        return self._answers(dl).join(self._predicted(dl, top_k))
+        return self._answers(dl).join(pd.DataFrame(self._predicted(dl, top_k)))
 
     def show_results(self, dl: LabelledDL | None = None, max_n: int = 6) -> None:
         "Show the first of `results`."

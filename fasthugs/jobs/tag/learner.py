@@ -52,10 +52,10 @@ class TaggerModel(WrappedModel):
     def _fast_path(self, family: Family) -> FastPath | None:
         return family.states
 
-    def _fast_logits(self, states: Tensor, defer: bool) -> Tensor:
+    def _fast_logits(self, states: Tensor, count: int, defer: bool) -> Tensor:
         model = self.hf_model
         is_modern = model.config.model_type == "modernbert"
-        return model.classifier(model.drop(model.head(states)) if is_modern else model.dropout(states))
+        return model.classifier(model.drop(model.head(states)) if is_modern else model.dropout(states))[:count]
 
 # %% ../../../nbs/jobs/tag/learner.ipynb #72ebe58b
 class TagHead(Head):
@@ -198,7 +198,7 @@ class TaggerLearner(LabelledLearner):
 
     def _tagged(self, passages: list[list[_Word]]) -> Iterator[tuple]:
         store = WordStore([[text[start:end] for _, text, start, end in own] for own in passages], self.model.vocab)
-        return zip(chain(*passages), *self._best(self.get_preds(dl=self.dls.loader_for(store))[0]).values())
+        return zip(chain(*passages), *self._best(self._outputs(self._loader_to_predict(store))).values())
 
     @takes(ReadOptions, but=["pair_col"])
     def predict_in_parts(self, texts: object, top_k: TopK = None, **kwargs: object) -> Iterator[pd.DataFrame]:
