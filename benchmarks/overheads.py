@@ -20,8 +20,8 @@ from torch.utils.data import DataLoader
 from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 
 from fasthugs.lm import Callback, MLMDataLoaders, ShuffledSortedDL, read_documents
+from fasthugs.model.fast.logits import DeferredLogits
 from fasthugs.model.heads import MLMModel
-from fasthugs.model.logits import DeferredLogits
 from fasthugs.train.optimizer import AdamW
 
 

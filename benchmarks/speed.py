@@ -26,7 +26,7 @@ from transformers import AutoConfig, BertConfig, ModernBertConfig, PretrainedCon
 from transformers.utils.logging import disable_progress_bar
 
 from fasthugs.lm import PRESETS, train_tokenizer
-from fasthugs.model.kernels import product
+from fasthugs.model.fast.kernels import product
 from fasthugs.text.sample import python_reference
 from fasthugs.train.pace import keeping_memory
 from fasthugs.train.placement import Placement

@@ -28,7 +28,7 @@ from fasthugs.lm import (
     train_tokenizer,
     transplant,
 )
-from fasthugs.model.attention import Targets
+from fasthugs.model.fast.attention import Targets
 from fasthugs.model.fitting import vocabulary_weights
 
 SMALL, MULTILINGUAL = "google/bert_uncased_L-2_H-128_A-2", "distilbert/distilbert-base-multilingual-cased"

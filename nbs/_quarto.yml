@@ -64,13 +64,14 @@ website:
                data/masking.ipynb, data/options.ipynb, data/rows.ipynb, data/transforms.ipynb]
           - section: model
             contents:
-              [model/attention.ipynb, model/description.ipynb, model/encoders.ipynb, model/export.ipynb,
-               model/families.ipynb, model/fitting.ipynb, model/heads.ipynb, model/kernels.ipynb, model/loading.ipynb,
-               model/lora.ipynb, model/origin.ipynb, model/presets.ipynb, model/wrapper.ipynb]
+              [model/description.ipynb, model/export.ipynb, model/families.ipynb, model/fitting.ipynb, model/heads.ipynb,
+               model/loading.ipynb, model/lora.ipynb, model/origin.ipynb, model/presets.ipynb, model/wrapper.ipynb,
+               model/fast/attention.ipynb, model/fast/compiling.ipynb, model/fast/encoders.ipynb,
+               model/fast/kernels.ipynb, model/fast/layouts.ipynb, model/fast/logits.ipynb, model/fast/replays.ipynb]
           - section: train
             contents:
               [train/checking.ipynb, train/learner.ipynb, train/loop.ipynb, train/metrics.ipynb, train/objective.ipynb,
-               train/optimizer.ipynb, train/order.ipynb, train/placement.ipynb, train/precision.ipynb,
+               train/optimizer.ipynb, train/order.ipynb, train/pace.ipynb, train/placement.ipynb, train/precision.ipynb,
                train/pruning.ipynb, train/schedule.ipynb, train/state.ipynb, train/stepping.ipynb,
                train/stock_callbacks.ipynb]
           - section: devices
@@ -83,7 +84,7 @@ website:
           - section: runs
             contents:
               [runs/checkpoints.ipynb, runs/config.ipynb, runs/dry_run.ipynb, runs/folder.ipynb, runs/identity.ipynb,
-               runs/length_and_signals.ipynb, runs/options.ipynb, runs/run.ipynb, runs/seen.ipynb, runs/trial.ipynb,
+               runs/length_and_signals.ipynb, runs/options.ipynb, runs/run.ipynb, runs/seen.ipynb, runs/sizing.ipynb, runs/trial.ipynb,
                runs/validation.ipynb, runs/reports/logs.ipynb, runs/reports/records.ipynb, runs/reports/trackers.ipynb]
           - section: jobs
             contents:

@@ -7,6 +7,9 @@ from helpers import TEXTS, tiny_learner
 from hypothesis import HealthCheck, settings
 from transformers import PreTrainedTokenizerFast
 
+from fasthugs.model.fast.kernels import has_fast_bf16
+from fasthugs.train import placement
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
@@ -25,6 +28,46 @@ def pytest_collection_modifyitems(items):
 def own_cache(tmp_path_factory):
     os.environ["FASTHUGS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["MPLBACKEND"] = "Agg"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def as_on_a_cpu_without_bf16():
+    "The default precision depends on the processor, and the tests' tolerances must not. See `with_bf16`."
+    has_fast_bf16(torch.device("cpu"))  # oneDNN reads the variable once, so this process keeps its kernels
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+        patch.setattr(placement, "has_fast_bf16", lambda device: device.type != "cpu" and has_fast_bf16(device))
+        yield
+
+
+@pytest.fixture
+def with_bf16(monkeypatch):
+    "The defaults of a processor that has bf16."
+    monkeypatch.setattr(placement, "has_fast_bf16", lambda device: True)
+    monkeypatch.delenv("ONEDNN_MAX_CPU_ISA")
+
+
+@pytest.fixture
+def as_if_flash(monkeypatch):
+    "The packed layout on a CPU, through a plain loop with the documented meaning of the flash operator."
+
+    def flash(query, key, value, edges, _, longest, __, p, causal, debug, window_size_left, window_size_right):
+        assert edges.dtype == torch.int32 and edges[-1] == len(query)
+        assert 0 <= edges.diff().min() <= longest >= edges.diff().max()
+        mixed, lengths = [], [length for length in edges.diff().tolist() if length]
+        for q, k, v in zip(*(part.transpose(0, 1).split(lengths, 1) for part in (query, key, value))):
+            ahead = torch.arange(q.shape[1]) - torch.arange(q.shape[1])[:, None]
+            near = None if window_size_left < 0 else (ahead >= -window_size_left) & (ahead <= window_size_right)
+            mixed.append(torch.nn.functional.scaled_dot_product_attention(q, k, v, near, p))
+        sizes.append(len(query))
+        return (torch.cat(mixed, 1).transpose(0, 1),)
+
+    sizes = []
+    for module in ("objective", "pace"):
+        monkeypatch.setattr(f"fasthugs.train.{module}.has_flash_attention", lambda device: True)
+    monkeypatch.setattr("fasthugs.model.fast.layouts.suits_flash_attention", lambda device, width: True)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash)
+    return sizes
 
 
 @pytest.fixture(autouse=True)

@@ -27,7 +27,7 @@ from ..data.loader import ShuffledSortedDL, own_loader, own_loaders
 from ..data.masking import IGNORE
 from ..errors import FasthugsError, first_line
 from ..hub import StockModel
-from ..model.attention import Targets
+from ..model.fast.attention import Targets
 from ..text.randomness import derive
 from ..train.objective import Batch
 from ..train.order import Order

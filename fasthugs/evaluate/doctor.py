@@ -26,7 +26,7 @@ from ..hub import without_weight_bars
 from ..jobs.learner import EncoderLearner
 from ..jobs.load_pretrained import PRETRAINING
 from ..model.description import library_versions
-from ..model.kernels import has_fast_bf16, mkl_is_slow
+from ..model.fast.kernels import has_fast_bf16, mkl_is_slow
 from ..options import PRECISIONS, check_choice
 from ..text.reading.sources import Texts
 from ..text.sample import python_reference

@@ -128,12 +128,14 @@ class LabelledLoaders(JobLoaders):
         "The loader of the test set, if there is one."
         return self.loaders[2] if len(self.loaders) > 2 else None
 
-    def loader_for(self, store: MemoryStore, **sizes: int) -> Any:
+    def loader_for(self, store: MemoryStore, max_tokens: int | None = None) -> Any:
         "A loader like `valid` over `store`."
         if len(self.train_ds) and len(store) and self.train.has_pairs != (store.splits is not None):
             given, trained = ("single texts", "pairs") if self.train.has_pairs else ("pairs", "single texts")
             raise FasthugsError(f"These are {given}, and the model is trained on {trained}; give {trained}.")
-        return self.valid.new(Corpus([store], self.valid_ds.tfms, 1), **sizes)
+        return self.valid.new(
+            Corpus([store], self.valid_ds.tfms, 1), **{"max_tokens": max_tokens} if max_tokens else {}
+        )
 
     @takes(ReadOptions)
     def test_dl(self, test_items: object, with_labels: bool = True, process: bool = True, **kwargs: Any) -> Any:
@@ -206,7 +208,7 @@ class LabelledLearner(EncoderLearner):
     def _loader_to_predict(self, store: MemoryStore) -> Any:
         "A loader over `store` whose batches suit the device, unless the user has sized them."
         options, tokens = options_of(self.dls), max(predicted_tokens(self.device), self.dls.valid.max_seq_len)
-        return self.dls.loader_for(store, **{} if options.bs or options.max_tokens else {"max_tokens": tokens})
+        return self.dls.loader_for(store, None if options.bs or options.max_tokens else tokens)
 
     def _outputs(self, dl: SupervisedDL) -> Tensor:
         "The predictions of `get_preds`. For a few texts on a CPU, starting the loop would take longer than the model."
@@ -216,7 +218,8 @@ class LabelledLearner(EncoderLearner):
             or not all(map(_is_routine, self.cbs))
         ):
             return self.get_preds(dl=dl)[0]
-        batch = self.objective.batch(*dl.preview_pass()[0], self.model.vocab.pad_id)  # type: ignore[call-arg]
+        x, y = dl.preview_pass()[0]
+        batch = self.objective.batch(x, y, self.model.vocab.pad_id)
         batch = replace(batch, targets=batch.targets._replace(pairs=dl.has_pairs))
         with predicting(self.model, self.precision_with(), is_long=False):
             return self._activation(self.objective(self.model, batch).pred.float())

@@ -15,8 +15,8 @@ from transformers import PretrainedConfig
 
 from ..errors import FasthugsError, warn
 from ..hub import StockModel
-from fasthugs.model.encoders import (
-    Inputs,
+from fasthugs.model.fast.encoders import (
+    FastPath,
     after_padding,
     bert_head,
     bert_states,
@@ -25,9 +25,6 @@ from fasthugs.model.encoders import (
     modernbert_states,
     roberta_head,
 )
-
-# %% ../../nbs/model/families.ipynb #dce4b79d
-FastPath = Callable[[StockModel, Inputs], Tensor]
 
 # %% ../../nbs/model/families.ipynb #e967a5fd
 @dataclass(frozen=True)

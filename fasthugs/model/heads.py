@@ -19,10 +19,11 @@ from transformers.utils import ModelOutput
 
 from ..errors import FasthugsError
 from ..hub import Hub, StockModel, without_load_report
-from .attention import Targets
-from .compiling import Compiled
-from .families import Family, FastPath, family_of
-from .logits import CompiledLogits, DeferredLogits, decoded
+from .families import Family, family_of
+from .fast.attention import Targets
+from .fast.compiling import Compiled
+from .fast.encoders import FastPath
+from .fast.logits import CompiledLogits, DeferredLogits, decoded
 from fasthugs.model.origin import (
     LOADING,
     PRETRAINING_HEADS,

@@ -8,26 +8,27 @@ __all__ = ['averaged', 'WrappedModel', 'Ensemble']
 # %% ../../nbs/model/wrapper.ipynb #ea3f6fb3
 import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
 from ..data.transforms import too_long_error
 from ..errors import FasthugsError, first_line, warn
 from ..hub import StockModel, usable_length
-from .attention import Targets
-from .encoders import Inputs
-from .families import Family, FastPath, family_of, is_untouched
-from .layouts import in_few_shapes, layout_for, with_rounded_shape
-from .logits import DeferredLogits
+from .families import Family, family_of, is_untouched
+from .fast.attention import Targets
+from .fast.encoders import FastPath, Inputs
+from .fast.layouts import in_few_shapes, layout_for, with_rounded_shape
+from .fast.logits import DeferredLogits
+from .fast.replays import Replays
 from .lora import add_lora, check_lora, has_adapters, merged, unwrapped
 from .origin import Origin
-from .replays import Replays
 from ..text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/model/wrapper.ipynb #df8b2389
@@ -47,6 +48,13 @@ def averaged(outputs: Tensor, kind: str = "class") -> Tensor:
     return outputs.mean(0) if kind == "number" else outputs.log_softmax(-1).logsumexp(0) - math.log(len(outputs))
 
 # %% ../../nbs/model/wrapper.ipynb #72dd11da
+def _run_layer(layer: nn.Module, step: Callable[..., Any], *args: object) -> Any:
+    "`step(*args)`, which the backward pass repeats if `layer` has gradient checkpointing on."
+    if layer.training and getattr(layer, "gradient_checkpointing", False):
+        return checkpoint(step, *args, use_reentrant=False)
+    return step(*args)
+
+# %% ../../nbs/model/wrapper.ipynb #5f0acbf7
 # Tokens, times layers, times the square of the width. Predicting has fewer shapes, and sorted batches share them.
 _SMALL_STEP = {True: 2e9, False: 1.2e8}  # with gradients, and without
 
@@ -168,7 +176,7 @@ class WrappedModel(nn.Module):
         with self._in_precision(x):
             if targets is None or not len(targets.positions) or not (encoder := self.encoder):
                 return self._stock_logits(x, targets)
-            if self._needs_few_shapes(x):
+            if self._needs_few_shapes(x) and not targets.packed:
                 x, targets = in_few_shapes(x, targets, self.vocab.pad_id, self.max_length)
             try:
                 states = self._fast_states(encoder, x, targets)
@@ -194,7 +202,7 @@ class WrappedModel(nn.Module):
         layout = layout_for(x != self.vocab.pad_id, targets, width, compiles)
         ids, positions = layout.laid_out(x), layout.laid_out(family.positions(base.config, x))
         segments = None if (segments := self.segments(x, targets)) is None else layout.laid_out(segments)
-        inputs = Inputs(ids, positions, segments, layout, compiles, x.is_cpu and self._has_tied_decoder)
+        inputs = Inputs(ids, positions, segments, layout, compiles, x.is_cpu and self._has_tied_decoder, _run_layer)
         return layout.at_targets(self.replays(encoder, inputs) if self.replays else encoder(base, inputs))
 
     def stock_forward(self, x: Tensor, targets: Targets) -> Tensor:

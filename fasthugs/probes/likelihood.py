@@ -20,7 +20,7 @@ from ..data.dataloaders import options_of
 from ..data.loader import default_length
 from ..data.rows import Rows
 from ..errors import FasthugsError, progress_bar
-from ..model.attention import Targets, to_device
+from ..model.fast.attention import Targets, to_device
 from ..model.wrapper import WrappedModel
 from .base import Probe, column
 from .options import ProbeOptions

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from ..data.loader import default_length
 from ..errors import FasthugsError, first_line, progress_bar
-from ..model.attention import to_device
+from ..model.fast.attention import to_device
 from ..model.origin import ENCODER_SETTINGS
 from ..model.wrapper import WrappedModel
 from .base import Probe, column

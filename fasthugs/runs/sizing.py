@@ -17,7 +17,7 @@ from ..model.wrapper import WrappedModel
 from .checkpoints import Tree
 from .options import RunSettings
 from ..train.learner import ObjectiveLearner
-from ..train.pace import pays_to_compile
+from ..train.pace import activations_of_a_token, pays_to_compile
 
 # %% ../../nbs/runs/sizing.ipynb #cfec8956
 _LEAST_STEPS_IN_A_PASS = 500
@@ -26,7 +26,7 @@ _BYTES_FOR_A_WEIGHT, _BYTES_FOR_AN_ACTIVATION, _BYTES_FOR_A_LOGIT = 24, 64, 16 *
 
 def _fitting_tokens(model: WrappedModel, memory: float) -> float:
     config, weights = model.hf_model.config, sum(p.numel() for p in model.parameters())
-    activations = _BYTES_FOR_AN_ACTIVATION * config.num_hidden_layers * config.hidden_size
+    activations = _BYTES_FOR_AN_ACTIVATION * activations_of_a_token(model)
     return (memory - _BYTES_FOR_A_WEIGHT * weights) / (activations + _BYTES_FOR_A_LOGIT * config.vocab_size)
 
 

@@ -21,7 +21,7 @@ from ..data.loader import ShuffledSortedDL
 from ..data.masking import IGNORE
 from ..errors import FasthugsError, progress_bar
 from ..hub import StockModel
-from ..model.attention import Targets
+from ..model.fast.attention import Targets
 from ..model.fitting import vocabulary_weights
 from ..model.heads import MLMModel
 from ..model.wrapper import WrappedModel

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from ..data.masking import IGNORE
 from ..errors import FasthugsWarning, first_line
-from ..model.layouts import Room
-from ..model.logits import DeferredLogits
+from ..model.fast.layouts import Room
+from ..model.fast.logits import DeferredLogits
 from ..model.wrapper import WrappedModel
 from .objective import Batch
 from .order import Order

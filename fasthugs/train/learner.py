@@ -26,7 +26,7 @@ from ..errors import FasthugsError
 from ..hub import NOTES_KEY, StockModel, checkpoint_at
 from ..model.description import inherited_settings
 from ..model.families import parameter_groups
-from ..model.logits import DeferredLogits
+from ..model.fast.logits import DeferredLogits
 from ..model.lora import LORA_LR
 from ..model.origin import weights_sample
 from ..model.wrapper import Ensemble, WrappedModel

@@ -110,7 +110,9 @@ class PlacedLearner(StatefulLearner):
     def precision_with(self, cbs: Callbacks = None) -> str:
         "The precision of a fit with `cbs`: that of their precision callback, of the learner's, or of the device."
         chosen = (cb.precision for cb in (*L(cbs), *self.cbs) if isinstance(cb, MixedPrecision))
-        return next(chosen, "fp32" if self.keeps_fp32 else self.placement.default_precision(self.device))
+        return next(
+            chosen, "fp32" if self.keeps_fp32 else self.placement_for(self.device).default_precision(self.device)
+        )
 
     def _usual_precision(self, cbs: Callbacks) -> AbstractContextManager:
         "Add the device's usual precision, unless `cbs` or the learner has a precision callback, ours or fastai's."

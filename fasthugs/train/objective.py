@@ -22,11 +22,11 @@ from transformers import AutoModelForMaskedLM
 from ..data.masking import IGNORE
 from ..errors import FasthugsError
 from ..folders import PathLike
-from ..model.attention import Targets, to_device
 from ..model.export import save_pretrained
+from ..model.fast.attention import Targets, to_device
+from ..model.fast.layouts import Room, has_flash_attention, packed
+from ..model.fast.logits import DeferredLogits
 from ..model.heads import Head
-from ..model.layouts import Room, has_flash_attention, packed
-from ..model.logits import DeferredLogits
 from ..model.wrapper import WrappedModel
 from .metrics import MLMLoss, TargetAccuracy
 

@@ -15,7 +15,7 @@ from fastai.optimizer import OptimWrapper, set_item_pg
 from torch import Tensor, nn
 
 from fasthugs.errors import FasthugsError
-from fasthugs.model.kernels import is_plain_cpu, mkl_is_slow, product
+from fasthugs.model.fast.kernels import is_plain_cpu, mkl_is_slow, product
 
 # %% ../../nbs/train/optimizer.ipynb #e973df04
 class _Hypers(dict):

@@ -15,11 +15,12 @@ from threading import Lock
 import torch
 
 from ..data.loader import own_loaders
-from ..model.compiling import compiler_settings
-from ..model.kernels import mkl_is_slow
-from ..model.layouts import Room, has_flash_attention
+from ..model.families import layers_of
+from ..model.fast.compiling import compiler_settings
+from ..model.fast.kernels import mkl_is_slow
+from ..model.fast.layouts import Room, has_flash_attention
+from ..model.fast.replays import Replays
 from ..model.presets import ACCELERATOR_BATCH, CPU_BATCH
-from ..model.replays import Replays
 from ..model.wrapper import WrappedModel
 from .precision import computing_in
 from .state import overriding
@@ -29,15 +30,19 @@ _SECONDS_TO_COMPILE, _LEAST_SECONDS = 40, 150
 _SAVED_BY_A_THREAD, _SAVED_BY_A_GPU = 50e-9, 0.07e-9
 
 
+def activations_of_a_token(model: WrappedModel) -> int:
+    "Layers times width."
+    return len(layers_of(model.hf_model)) * model.hf_model.config.get_text_config().hidden_size
+
+
 def pays_to_compile(model: WrappedModel, device: torch.device, precision: str, tokens: float, seconds: float) -> bool:
     "Whether training on this many `tokens`, but for at most `seconds`, is quicker compiled. Either may be infinite."
-    if not model.encoder or device.type not in ("cpu", "cuda") or seconds < _LEAST_SECONDS:
+    if device.type not in ("cpu", "cuda") or seconds < _LEAST_SECONDS:
         return False
     if device.type == "cpu" and precision != "bf16" and mkl_is_slow():
         return False
     saved = _SAVED_BY_A_GPU if device.type == "cuda" else _SAVED_BY_A_THREAD / torch.get_num_threads()
-    config = model.hf_model.config
-    return tokens * config.num_hidden_layers * config.hidden_size * saved > _SECONDS_TO_COMPILE
+    return tokens * activations_of_a_token(model) * saved > _SECONDS_TO_COMPILE and bool(model.encoder)
 
 # %% ../../nbs/train/pace.ipynb #95faa53d
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h

@@ -27,7 +27,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from ..model.kernels import has_fast_bf16
+from ..model.fast.kernels import has_fast_bf16
 from .objective import Batch, Output
 from .order import Order
 from .state import LoopCallback

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from ..data.loader import PassBatches
 from ..errors import printable
-from ..model.logits import DeferredLogits
+from ..model.fast.logits import DeferredLogits
 from .objective import Batch
 from .order import Order
 

@@ -14,7 +14,7 @@ from fastai.callback.core import CancelBatchException, CancelStepException
 from torch import Tensor
 
 from ..errors import FasthugsError
-from ..model.attention import to_device
+from ..model.fast.attention import to_device
 from ..options import check_counts
 from .order import Order
 from .state import RunCallback, overriding

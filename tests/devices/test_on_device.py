@@ -106,7 +106,7 @@ def test_the_doctor_passes_and_notices_a_broken_kernel(capsys, monkeypatch):
         and f"torch {torch.__version__.partition('+')[0]}" in report
         and "FAILED" not in report
     )
-    monkeypatch.setattr("fasthugs.model.encoders.rotated", lambda projected, cos, sin: projected.unbind(1))
+    monkeypatch.setattr("fasthugs.model.fast.encoders.rotated", lambda projected, cos, sin: projected.unbind(1))
     monkeypatch.setattr("fasthugs.evaluate.doctor._saving_and_resuming", lambda bench: 1 / 0)
     assert main(["doctor", "--device", str(DEVICE)]) == 1
     failed = [line[:30].strip() for line in capsys.readouterr().out.splitlines() if "FAILED" in line]

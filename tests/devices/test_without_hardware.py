@@ -19,7 +19,7 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 from fasthugs.data import batching as workers
 from fasthugs.hub import Hub
 from fasthugs.lm import Callback, FasthugsError, FasthugsWarning, launch, load_pretrained
-from fasthugs.model import encoders
+from fasthugs.model.fast import encoders
 from fasthugs.train import optimizer, stepping
 from fasthugs.train import placement as ranks
 from fasthugs.train.placement import Placement, check_card

@@ -9,19 +9,22 @@ from torch.nn.utils import prune
 from transformers import AutoModelForMaskedLM
 
 from fasthugs.lm import Batch, Callback, mlm_learner
-from fasthugs.model import attention, kernels, wrapper
+from fasthugs.model import wrapper
+from fasthugs.model.fast import kernels
+from fasthugs.model.fast.layouts import Room
+from fasthugs.model.fast.logits import DeferredLogits
 from fasthugs.train import optimizer
 from fasthugs.train.checking import _distances, _outcome, disagreement
 from tests.model.test_families import check_against_stock, with_lively_weights
 
 FAST = ["bert", "roberta", "xlm-roberta", "modernbert"]
+CPU = torch.device("cpu")
 
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    "Tiny models take the routes of large ones: oneDNN's products, and several slices of the vocabulary."
+    "Tiny models take the routes of large ones, which have oneDNN's products."
     monkeypatch.setattr(kernels, "_suits_onednn", lambda x, weight: x.dtype == torch.float32)
-    monkeypatch.setattr(kernels, "_SLICE_ELEMENTS", 1)
 
 
 @pytest.mark.parametrize("family", FAST)
@@ -48,11 +51,12 @@ def test_a_hooked_model_takes_the_stock_forward_pass(tok):
     check_against_stock(learn)
 
 
+@pytest.mark.parametrize("dropout", [kernels.dropout, kernels.hashed_dropout])
 @pytest.mark.parametrize("p", [0.01, 0.1, 0.5, 0.9])
-def test_dropout_has_torchs_distribution(p):
+def test_dropout_has_torchs_distribution(p, dropout):
     torch.manual_seed(0)
     x = torch.ones(50, requires_grad=True)
-    draws = torch.stack([kernels.dropout(x, p) for _ in range(4000)])
+    draws = torch.stack([dropout(x, p) for _ in range(4000)])
     dropped = (draws == 0).double()
     assert draws.unique().tolist() == pytest.approx([0, 1 / (1 - p)])
     assert (dropped.mean(0) - p).abs().max() < 4.5 * math.sqrt(p * (1 - p) / 4000)  # at each position, the ends too
@@ -96,12 +100,24 @@ def test_logits_read_after_the_step_are_those_of_the_loss(tok):
     assert compare.checked > 8 and same_weights(weights(watched), weights(alone))
 
 
-@pytest.mark.parametrize("family", ["bert", "modernbert"])
-def test_compiled_layers_are_exact(tok, family):
+@pytest.mark.parametrize("most_keys", [512, 8], ids=["whole layers", "pieces"])
+@pytest.mark.parametrize("family", ["roberta", "modernbert"])
+def test_compiled_layers_are_exact(tok, family, most_keys, monkeypatch):
     learn = tiny_learner(tok, family, dropout=0.0, texts=TEXTS[:30])
-    learn.model.compiles_layers = True
+    learn.compiles = True
+    monkeypatch.setattr("fasthugs.model.fast.layouts.MOST_WRITTEN_OUT_KEYS", most_keys)
     with torch.compiler.set_stance(force_backend="eager"):  # traces as ever, and spares the C++ compiler's minute
         check_against_stock(learn)
+
+
+@pytest.mark.parametrize("family", FAST)
+def test_rounding_the_shapes_up_changes_nothing(tok, family, monkeypatch):
+    monkeypatch.setattr(wrapper.WrappedModel, "_needs_few_shapes", lambda self, x: True)
+    check_against_stock(learn := tiny_learner(tok, family, dropout=0.0, texts=TEXTS[:30], bs=19, max_seq_len=61))
+    x = learn.dls.train.one_pass(0)[0][0]
+    with learn.model.evaluating():
+        stock = learn.hf_model.base_model(x, attention_mask=(real := x != tok.pad_token_id))[0]
+        torch.testing.assert_close(learn.model.states(x)[real], stock[real])
 
 
 def test_gradient_checkpointing_recomputes_the_fast_layers(tok):
@@ -118,18 +134,14 @@ def test_gradient_checkpointing_recomputes_the_fast_layers(tok):
     assert calls[0] and calls[2] and calls[3] == calls[1] + 2
 
 
-@pytest.mark.parametrize("slice_elements", [1, 1 << 21])
-def test_ties_are_hits_only_where_argmax_says_so(monkeypatch, slice_elements):
-    monkeypatch.setattr(kernels, "_SLICE_ELEMENTS", slice_elements)
+def test_ties_are_hits_only_where_argmax_says_so():
     decoder, features = torch.nn.Linear(3, 1500, bias=False), torch.eye(3).repeat(1500, 1)
-    decoder.weight.data.zero_()  # the first feature ties everything, the second within a slice, the third across two
+    decoder.weight.data.zero_()  # the first feature ties everything, the others two tokens each
     decoder.weight.data[[600, 700], 1] = decoder.weight.data[[900, 1100], 2] = 1
     targets = torch.arange(1500).repeat_interleave(3)
     is_hit = decoder(features).argmax(1) == targets
     assert targets[is_hit].tolist() == [0, 600, 900]
-    hits = [
-        kernels.DeferredLogits(features[rows], decoder).cross_entropy(targets[rows])[1] for rows in (is_hit, ~is_hit)
-    ]
+    hits = [DeferredLogits(features[rows], decoder).cross_entropy(targets[rows])[1] for rows in (is_hit, ~is_hit)]
     assert hits == [3, 0]
 
 
@@ -183,39 +195,16 @@ def test_bf16_keeps_the_fast_routes_and_rounds_no_worse_than_the_stock_model(tok
     assert disagreement(model, batch) is None
 
 
-@pytest.fixture
-def as_if_flash(monkeypatch):
-    "The packed layout on a CPU, through a plain loop with the documented meaning of the flash operator."
-
-    def flash(query, key, value, edges, _, longest, __, p, causal, debug, window_size_left, window_size_right):
-        assert (
-            edges.dtype == torch.int32
-            and edges[-1] == len(query)
-            and 0 < edges.diff().min() <= longest >= edges.diff().max()
-        )
-        mixed = []
-        for q, k, v in zip(*(part.transpose(0, 1).split(edges.diff().tolist(), 1) for part in (query, key, value))):
-            ahead = torch.arange(q.shape[1]) - torch.arange(q.shape[1])[:, None]
-            near = None if window_size_left < 0 else (ahead >= -window_size_left) & (ahead <= window_size_right)
-            mixed.append(torch.nn.functional.scaled_dot_product_attention(q, k, v, near, p))
-        sizes.append(len(query))
-        return (torch.cat(mixed, 1).transpose(0, 1),)
-
-    sizes = []
-    monkeypatch.setattr(attention, "has_flash_attention", lambda device, width: True)
-    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash)
-    return sizes
-
-
 @pytest.mark.parametrize("family", FAST)
 def test_packed_rows_are_exact_and_have_few_shapes(tok, family, as_if_flash):
-    check_against_stock(tiny_learner(tok, family, dropout=0.0, texts=TEXTS[:30]))
+    (learn := tiny_learner(tok, family, dropout=0.0, texts=TEXTS[:30])).model.captures = False
+    check_against_stock(learn)
     assert as_if_flash and all(size % 64 == 0 for size in as_if_flash)
 
 
-def test_padding_inside_a_row_or_at_a_target_is_not_packed():
+def test_padding_inside_a_row_or_at_a_target_is_not_packed(as_if_flash):
     def packed(ids, scored):
-        return Batch.of(torch.tensor([ids]), torch.tensor([scored]).bool(), torch.zeros(1), 0).targets.packed
+        return Batch.of(torch.tensor([ids]), torch.tensor([scored]).bool(), torch.zeros(1), 0).to(CPU).targets.packed
 
     assert packed([2, 7, 0], [0, 1, 0]).edges[:2].tolist() == [0, 2]
     assert packed([2, 0, 7], [0, 0, 1]) is None and packed([2, 7, 0], [0, 0, 1]) is None
@@ -235,8 +224,9 @@ def test_a_fit_chooses_its_path_once_but_heeds_a_new_hook(tok, monkeypatch):
 def test_torchs_own_flash_operator_takes_our_call_and_nothing_reads_the_device(tok, family, monkeypatch):
     "Tensors on the meta device have shapes and no values, so any wait for one would raise."
     learn = tiny_learner(tok, family, texts=TEXTS[:30])
-    batch, model = first_batch(learn).to(torch.device("meta")), learn.model.to("meta").train()
-    monkeypatch.setattr(attention, "has_flash_attention", lambda device, width: True)
+    monkeypatch.setattr("fasthugs.train.objective.has_flash_attention", lambda device: True)
+    monkeypatch.setattr("fasthugs.model.fast.layouts.suits_flash_attention", lambda device, width: True)
+    batch, model = first_batch(learn).to(torch.device("meta"), Room(1024, 64)), learn.model.to("meta").train()
     monkeypatch.setattr(type(model.hf_model.base_model), "rotary_emb", property(lambda _: on_meta), raising=False)
 
     def on_meta(hidden, positions, kind):  # transformers' own asks for autocast, which this device lacks

@@ -30,10 +30,11 @@ from .data import ClassifierDataLoaders, LabelledDL, LabelledStore
 from .labels import Labels
 from ..fine_tuning import FineTuning, LabelledLearner, TopK, texts_as_source
 from ..learner import Job, Tally
-from ...model.attention import Targets
-from ...model.families import Family, FastPath
+from ...model.families import Family
+from ...model.fast.attention import Targets
+from ...model.fast.encoders import FastPath
+from ...model.fast.logits import DeferredLogits
 from ...model.heads import Head
-from ...model.logits import DeferredLogits
 from ...model.origin import Origin, output_layer
 from ...model.wrapper import Usage, WrappedModel, averaged
 from ...options import check_counts, takes

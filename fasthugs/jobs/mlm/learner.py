@@ -31,7 +31,7 @@ from ...hub import Hub
 from ..learner import EncoderLearner, Job, LearnerOptions, Tally, build_learner
 from .data import MLMDataLoaders, held_out_loader
 from .objective import MaskedModelling, masked_objective
-from ...model.attention import Targets
+from ...model.fast.attention import Targets
 from ...model.loading import ModelSource
 from ...options import RECIPES, check_counts, check_whole, names, takes
 from ...text.options import ReadOptions, SplitOptions

@@ -27,8 +27,8 @@ from ...data.options import DefaultRate
 from ...errors import FasthugsError
 from ...folders import PathLike
 from ...hub import Hub, StockModel, checkpoint_at, located, members_of, without_load_report
-from ...model.attention import Targets
 from ...model.description import base_model, inherited_settings
+from ...model.fast.attention import Targets
 from ...model.heads import MaskedHead, MLMModel, with_stored_head
 from ...model.loading import load_with_head
 from ...model.origin import LOADING, Origin, hash_of_weights, start_at_frequencies

@@ -27,7 +27,8 @@ from ..fine_tuning import FineTuning, LabelledLearner, TopK, texts_as_source
 from ..learner import Job, Tally
 from .data import TaggedDL, TaggerDataLoaders, WordStore, sentence_lines
 from .tags import ALL_TYPES, OUTSIDE, Entity, Tags, entity_scores
-from ...model.families import Family, FastPath
+from ...model.families import Family
+from ...model.fast.encoders import FastPath
 from ...model.heads import Head
 from ...model.origin import Origin
 from ...model.wrapper import Usage, WrappedModel
