@@ -170,6 +170,32 @@ def check_undamaged(checkpoint: Path) -> None:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise DamagedCheckpointError(f"The checkpoint {checkpoint} is damaged ({first_line(error)})") from error
 
+# %% ../nbs/folders.ipynb #c3543750
+CARD = "README.md"  # which the user is meant to edit
+
+
+def in_marker(folder: Path, kind: str = "model") -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(marker(folder, kind).read_bytes()))
+    return {}
+
+
+def is_edited(folder: Path, name: str, kind: str = "model") -> bool:
+    if not (file := folder / name).is_file() or not marker(folder, kind).exists():
+        return False
+    if sums := [
+        about["crc32"] for place in (folder, folder / ".partial") if "crc32" in (about := in_marker(place, kind))
+    ]:
+        return checksum(file) not in [own.get(name) for own in sums]
+    return file.stat().st_mtime > marker(folder, kind).stat().st_mtime + 2
+
+
+def check_unedited(folder: Path, kind: str, mend: str, names: Iterable[str] = ()) -> None:
+    "Refuse if one of the files `names`, or of those that we wrote in `folder`, has been edited."
+    for name in sorted({*names, *in_marker(folder, kind).get("crc32", ())} - {CARD, marker(folder, kind).name}):
+        if is_edited(folder, name, kind):
+            raise FasthugsError(f"{folder / name} is not as fasthugs wrote it, and would be replaced; {mend}.")
+
 # %% ../nbs/folders.ipynb #981ed475
 def recovered(target: Path) -> Path:
     "Return `target`, after finishing its replacement if a kill interrupted that."

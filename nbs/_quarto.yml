@@ -102,7 +102,8 @@ website:
               [surgery/grafting.ipynb, surgery/resizing.ipynb, surgery/shrink.ipynb, surgery/transplant.ipynb]
           - section: cli
             contents:
-              [cli/commands.ipynb, cli/flags.ipynb, cli/main.ipynb, cli/training.ipynb]
+              [cli/commands.ipynb, cli/flags.ipynb, cli/main.ipynb, cli/settings.ipynb, cli/text.ipynb,
+               cli/training.ipynb]
           - section: shared
             contents:
               [errors.ipynb, folders.ipynb, hub.ipynb, lm.ipynb, main.ipynb, migrate.ipynb, options.ipynb,

@@ -6,10 +6,12 @@
 __all__ = ['parse', 'main']
 
 # %% ../../nbs/cli/main.ipynb #2c5122e2
+import gc
 import sys
 import warnings
 from copy import copy
 from functools import reduce
+from importlib import import_module
 from io import TextIOWrapper
 from os.path import commonprefix
 from pathlib import Path
@@ -117,7 +119,10 @@ Masked-language-model pretraining of Hugging Face encoders.
 `fasthugs COMMAND --help` lists a command's options."""
 
 
-def _run(argv: list[str]) -> int:
+_WITHOUT_A_MODEL = ("prepare", "tokenizer", "cache")
+
+
+def _run(argv: list[str], is_program: bool) -> int:
     if not argv or argv[0] in ("-h", "--help", "--version"):
         purposes = "\n".join(f"  {name:<11}{command.purpose}" for name, command in COMMANDS.items())
         print(f"fasthugs {__version__}" if argv[:1] == ["--version"] else _OVERVIEW.format(purposes))
@@ -125,9 +130,17 @@ def _run(argv: list[str]) -> int:
     if argv[0] not in COMMANDS:
         raise FasthugsError(f"There is no command {argv[0]!r}{suggestion(argv[0], COMMANDS)}; see `fasthugs --help`.")
     settings = parse(argv[0], argv[1:])
-    from fasthugs.cli.commands import run  # takes seconds, so it waits until the flags are known to be good
+    gc.disable()  # which would spend a third of the import looking for garbage in it
+    try:
+        from fasthugs.cli.settings import check_dataset_flags
 
-    return run(argv[0], settings)
+        check_dataset_flags(settings)
+        module = import_module(f"fasthugs.cli.{'text' if argv[0] in _WITHOUT_A_MODEL else 'commands'}")
+        if is_program:
+            gc.freeze()  # nor need it look there later, or at the exit
+    finally:
+        gc.enable()
+    return module.run(argv[0], settings)
 
 # %% ../../nbs/cli/main.ipynb #617bd852
 def main(argv: list[str] | None = None) -> int:
@@ -146,7 +159,7 @@ def main(argv: list[str] | None = None) -> int:
         warnings.showwarning = show
         warnings.simplefilter("default", FasthugsWarning)
         try:
-            code = _run(sys.argv[1:] if argv is None else argv)
+            code = _run(sys.argv[1:] if argv is None else argv, is_program=argv is None)
             sys.stdout.flush()
             return code
         except BrokenPipeError:  # the reader has seen enough, as with `| head`

@@ -6,15 +6,14 @@
 __all__ = ['pretrain']
 
 # %% ../../nbs/cli/training.ipynb #073ce21d
-import re
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .flags import as_flag
+from .settings import show, with_sources
 from ..data.options import Keywords, only
 from ..devices.choice import choose_device
-from ..errors import FasthugsError, MissingFileError, is_leader, printable
+from ..errors import FasthugsError
 from ..evaluate.figures import Documents, figures_of
 from ..evaluate.intervals import with_intervals
 from ..evaluate.seeds import comparison_for, scored_loader, train_ensemble, with_test_set
@@ -27,49 +26,11 @@ from ..jobs.load_pretrained import JOBS, PRETRAINING
 from ..jobs.mlm.choosing import settled, with_choice
 from ..model.lora import check_lora
 from ..model.presets import preset_named
-from ..options import RECIPES, check_counts, check_whole, names
+from ..options import RECIPES, check_counts, check_whole
 from ..runs.folder import kept_instead
 from ..runs.options import RunSettings
 from ..text.reading.sources import Paths, matches_in
-from ..text.storage.cache import HubSplit, fetched
 from ..text.writing import write_table
-
-# %% ../../nbs/cli/training.ipynb #f9167b92
-def show(text: str) -> None:
-    "Print `text` with its control characters escaped, except for line breaks."
-    if is_leader():
-        print(printable(text, keep="\n"))
-
-# %% ../../nbs/cli/training.ipynb #31b4b203
-_OTHER_SPLITS = {"valid_split": "valid", "test_split": "test"}
-
-
-def check_dataset_flags(settings: Keywords) -> None:
-    "Refuse the mistakes that can be seen before anything is fetched."
-    for name in (*names(HubSplit), *_OTHER_SPLITS):
-        if settings.get(name) is not None and not settings["dataset"]:
-            raise FasthugsError(f"{as_flag(name)} is for a dataset on the Hub; name one with --dataset.")
-    for split, files in _OTHER_SPLITS.items():
-        if settings.get(split) and settings[files]:
-            raise FasthugsError(f"Both {as_flag(split)} and {as_flag(files)} are given; leave one out.")
-    for path in settings.get("data") or ():
-        if re.fullmatch(r"[\w-]+/[\w-]+", path) and not Path(path).parent.exists():
-            raise MissingFileError(f"No file or folder matches {path}; check the path, or give it as --dataset.")
-
-# %% ../../nbs/cli/training.ipynb #2638d854
-def with_sources(settings: Keywords) -> Keywords:
-    "`settings` with `Paths` or None for each kind of data, which include the files of the dataset's splits."
-
-    def file(**changes: Any) -> str:
-        return str(
-            fetched(HubSplit(**only(settings, HubSplit) | changes), settings.get("cache_dir"), settings["token"])
-        )
-
-    files: Keywords = {name: settings[name] for name in ("data", "valid", "test", "tagged") if name in settings}
-    if settings.get("dataset"):
-        files |= {name: [file(split=settings[split])] for split, name in _OTHER_SPLITS.items() if settings.get(split)}
-        files["data"] = [*files["data"], file()]
-    return settings | {name: Paths(paths) if paths else None for name, paths in files.items()}
 
 # %% ../../nbs/cli/training.ipynb #b9c4ce14
 def _checked(command: str, job: Job, settings: Keywords, is_several: bool = False) -> Keywords:

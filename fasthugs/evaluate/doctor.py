@@ -9,6 +9,7 @@ __all__ = ['doctor']
 import contextlib
 import io
 import platform
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -91,26 +92,34 @@ def _saving_and_resuming(bench: _Bench) -> str | None:
     return None if share <= rounding else f"the export is off by {share:.1%} of what was learnt"
 
 # %% ../../nbs/evaluate/doctor.ipynb #d1dd7dbd
-_WARM_UP_STEPS, _SECONDS = 2, 2.0
+_SECONDS, _WARM_UP_STRETCHES, _STRETCHES = 0.5, 4, 5
 
 
 class _Clock(Callback):
+    def before_fit(self) -> None:
+        self.rates: list[float] = []
+        self.began, self.first_tokens = time.perf_counter(), 0
+
     def after_batch(self) -> None:
         state = self.learn.state
+        if time.perf_counter() - self.began < _SECONDS:
+            return
         self.learn.loss.item()  # which waits for the device
-        if state.step <= _WARM_UP_STEPS:
-            self.began, self.first_tokens = time.perf_counter(), state.tokens
-        elif (seconds := time.perf_counter() - self.began) > _SECONDS:
-            self.rate, state.stop_reason = (state.tokens - self.first_tokens) / seconds, "time"
+        if state.epoch or self.learn.device.type == "cpu":
+            self.rates.append((state.tokens - self.first_tokens) / (time.perf_counter() - self.began))
+        self.began, self.first_tokens = time.perf_counter(), state.tokens
+        if len(self.rates) == _WARM_UP_STRETCHES + _STRETCHES:
+            state.stop_reason = "time"
 
 
-def _speed(bench: _Bench) -> None:
-    for name in ("ours", "stock"):
+def _speed(bench: _Bench) -> str | None:
+    for name in ("stock", "ours"):
         learn = bench.learner("bert", 16 if bench.device.type == "cpu" else 128, 128, fast=name == "ours")
-        learn.validates_each_epoch = False
+        learn.validates_each_epoch = learn.compiles = False
         with learn.no_bar():
             learn.fit(10**6, 1e-4, cbs=(clock := _Clock()))
-        bench.rates[name] = clock.rate
+        bench.rates[name] = statistics.median(clock.rates[_WARM_UP_STRETCHES:])
+    return None if learn.model.fast and learn.model.captures else "the fast path, or its CUDA graphs, were given up"
 
 # %% ../../nbs/evaluate/doctor.ipynb #9c7ffb35
 def _checks(bench: _Bench) -> Iterator[tuple[str, Callable[[], str | None]]]:

@@ -30,10 +30,10 @@ from ..data.dataloaders import JobLoaders, options_of, pop_hub
 from ..data.loader import check_length, masker_of, own_loaders
 from ..devices.choice import placement_for
 from ..errors import FasthugsError, is_leader
-from ..folders import PathLike, check_not_input, marker
+from ..folders import CARD, PathLike, check_not_input, marker
 from ..hub import Hub, checkpoint_at, lengthen, members_of
 from ..model.description import PLOT_FILE
-from ..model.export import CARD, check_replaceable, push_to_hub
+from ..model.export import check_replaceable, push_to_hub
 from ..model.heads import Head
 from ..model.loading import ModelSource, load_with_head
 from ..model.lora import check_lora, save_adapter

@@ -6,18 +6,28 @@
 __all__ = ['save_pretrained', 'push_to_hub']
 
 # %% ../../nbs/model/export.ipynb #46414562
-import json
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from huggingface_hub import HfApi
 
-from fasthugs.errors import FasthugsError, first_line, warn
-from fasthugs.folders import PathLike, check_ours, checksum, marker, updated_folder, write_json, writing_to
-from fasthugs.hub import ENSEMBLE_FORMAT, StockModel, without_weight_bars
+from ..errors import FasthugsError, first_line, warn
+from fasthugs.folders import (
+    CARD,
+    PathLike,
+    check_ours,
+    check_unedited,
+    checksum,
+    in_marker,
+    is_edited,
+    marker,
+    updated_folder,
+    write_json,
+    writing_to,
+)
+from ..hub import ENSEMBLE_FORMAT, StockModel, without_weight_bars
 from fasthugs.model.description import (
     PLOT_FILE,
     THIS_FOLDER,
@@ -27,7 +37,7 @@ from fasthugs.model.description import (
     notes_for,
     write_companions,
 )
-from fasthugs.model.wrapper import Ensemble, WrappedModel
+from .wrapper import Ensemble, WrappedModel
 
 # %% ../../nbs/model/export.ipynb #b6d650e5
 _ALWAYS_LOADED = (
@@ -44,15 +54,9 @@ _UNLISTED = ("config.json", "generation_config.json", "tokenizer_config.json", "
 _PYTHON_VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "bpe.codes", "spiece.model", "sentencepiece.bpe.model")
 
 # %% ../../nbs/model/export.ipynb #88f086ab
-def _about(folder: Path, kind: str = "model") -> dict[str, Any]:
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads(marker(folder, kind).read_bytes()))
-    return {}
-
-
 def _listed(folder: Path, kind: str, key: str) -> list[Path]:
     try:
-        names = [Path(name) for name in _about(folder, kind).get(key, ())]
+        names = [Path(name) for name in in_marker(folder, kind).get(key, ())]
     except TypeError:
         return []
     return [folder / name for name in names if name.parts and not name.anchor and ".." not in name.parts]
@@ -67,31 +71,16 @@ def _exported(folder: Path) -> set[Path]:
     patterns = _ALWAYS_LOADED + (() if listed else unlisted)
     return {*listed, marker(folder, "model"), *(file for pattern in patterns for file in folder.glob(pattern))}
 
-# %% ../../nbs/model/export.ipynb #411552e9
-CARD, _CARD_BESIDE = "README.md", "README.fasthugs.md"
-
-
-def _is_edited(folder: Path, name: str, kind: str = "model") -> bool:
-    if not (file := folder / name).is_file() or not marker(folder, kind).exists():
-        return False
-    if sums := [about["crc32"] for place in (folder, folder / ".partial") if "crc32" in (about := _about(place, kind))]:
-        return checksum(file) not in [own.get(name) for own in sums]
-    return file.stat().st_mtime > marker(folder, kind).stat().st_mtime + 2
-
-
-def check_unedited(folder: Path, kind: str, mend: str, names: Iterable[str] = ()) -> None:
-    "Refuse if one of the files `names`, or of those that we wrote in `folder`, has been edited."
-    for name in sorted({*names, *_about(folder, kind).get("crc32", ())} - {CARD, marker(folder, kind).name}):
-        if _is_edited(folder, name, kind):
-            raise FasthugsError(f"{folder / name} is not as fasthugs wrote it, and would be replaced; {mend}.")
-
 # %% ../../nbs/model/export.ipynb #386b6ff4
+_CARD_BESIDE = "README.fasthugs.md"
+
+
 def check_replaceable(path: PathLike, by: Collection[str | None], mend: str = "give a new folder") -> None:
     "Refuse the export at `path` unless it was written `by` one of these and, apart from its card, is as it was."
     folder = Path(path).expanduser()
     for member in _listed(folder, "ensemble", "members"):
         check_replaceable(member, by, mend)
-    if any(folder.glob("*.safetensors")) and (author := _about(folder).get("by")) not in by:
+    if any(folder.glob("*.safetensors")) and (author := in_marker(folder).get("by")) not in by:
         raise FasthugsError(f"{folder} holds a model from {author or 'another job'}, which would be replaced; {mend}.")
     check_unedited(folder, "model", mend, (file.relative_to(folder).as_posix() for file in _exported(folder)))
 
@@ -102,7 +91,7 @@ def _files_in(folder: Path) -> list[str]:
 
 def mark_as_model(folder: Path, manifest: Mapping[str, object], replaces: Path) -> None:
     "Write the marker of the finished export in `folder`, which `replaces` whatever is in that other folder."
-    if _is_edited(replaces, CARD):
+    if is_edited(replaces, CARD):
         (folder / CARD).rename(folder / _CARD_BESIDE)
         warn(f"Kept the edited {replaces / CARD}; the card of the new weights is {_CARD_BESIDE}.")
     sums = {name: checksum(folder / name) for name in _files_in(folder)}
@@ -114,7 +103,7 @@ def replaced_export(path: PathLike, kind: str) -> Iterator[Path]:
     "Yield a scratch folder whose files take the place of the export at `path` if the block succeeds."
     folder = check_ours(path, kind)
     earlier = _exported(folder)
-    earlier -= {file for file in earlier if file.name == CARD and _is_edited(file.parent, CARD)}
+    earlier -= {file for file in earlier if file.name == CARD and is_edited(file.parent, CARD)}
     with updated_folder(folder, kind) as partial:
         yield partial
         stale = earlier - {folder / name for name in _files_in(partial)}

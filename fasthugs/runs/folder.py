@@ -18,10 +18,10 @@ import torch
 from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 
 from ..errors import FasthugsError
-from ..folders import PathLike, marker, new_folder, replace_file, write_json
+from ..folders import PathLike, check_unedited, marker, new_folder, replace_file, write_json
 from ..hub import checkpoint_at, last_export, run_of
 from ..model.description import inherited_settings, library_versions
-from ..model.export import check_replaceable, check_unedited
+from ..model.export import check_replaceable
 from ..model.loading import completed, load_with_head
 from ..model.lora import stock_name
 from ..model.origin import Origin

@@ -174,7 +174,7 @@ class CheckFastPath(LoopCallback):
         batches = [learn.objective.batch(*rows, pad_id).to(learn.device, room) for rows in made]
         if all(batch.target_count for batch in batches) and (fault := replay_disagreement(model, batches)):
             model.replays.give_up(fault)
-        model.captures = model.captures and not model.replays.has_failed
+        model.captures = not model.replays.has_failed  # for later fits too
 
     def _give_up(self, model: WrappedModel, fault: str) -> None:
         model.fast = False

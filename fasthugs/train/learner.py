@@ -127,6 +127,10 @@ class ObjectiveLearner(ResumableLearner):
             self.placement.move_module(module.eval().requires_grad_(False))
 
     @property
+    def computing_modules(self) -> list[torch.nn.Module]:
+        return [self.model, *self.objective.frozen.values()]
+
+    @property
     def hf_model(self) -> StockModel:
         "The stock Hugging Face model being trained."
         return self.model.hf_model

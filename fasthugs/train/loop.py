@@ -70,6 +70,11 @@ class PlacedLearner(StatefulLearner):
         return torch.device(getattr(self.dls, "device", None) or "cpu")
 
     @property
+    def computing_modules(self) -> list[nn.Module]:
+        "All that take part in a forward pass."
+        return [self.model]
+
+    @property
     def ranks(self) -> Ranks:
         "The processes that train together; outside a launcher, this one alone."
         return current_ranks()

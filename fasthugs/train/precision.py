@@ -74,7 +74,7 @@ class MixedPrecision(RunCallback):
     def before_fit(self) -> None:
         learn = self.learn
         learn.placement.require(self.precision)
-        learn.live.cleanup.enter_context(computing_in(self.precision, learn.model, *learn.objective.frozen.values()))
+        learn.live.cleanup.enter_context(computing_in(self.precision, *learn.computing_modules))
         if self.precision == "bf16" and isinstance(learn.opt, Muon) and learn.placement.has_fast_bf16:
             learn.live.cleanup.enter_context(overriding(learn.opt, dtype=torch.bfloat16))
         self.scaler = torch.amp.GradScaler(learn.device.type, **self.scaling) if self.precision == "fp16" else None

@@ -35,9 +35,9 @@ def compiled(monkeypatch, with_bf16):
 
 @pytest.mark.parametrize("make", [tiny_learner, tiny_classifier, tiny_tagger])
 def test_bf16_is_the_default_learns_and_resumes_exactly(tok, with_bf16, make):
-    (calm := make(tok)).fit_run("calm", steps=50, lr=1e-2)
-    make(tok).fit_run("run", steps=50, lr=1e-2, cbs=stop_at(5))
-    (resumed := make(tok)).fit_run("run", steps=50, lr=1e-2)
+    (calm := make(tok)).fit_run("calm", steps=50, lr=3e-3)
+    make(tok).fit_run("run", steps=50, lr=3e-3, cbs=stop_at(5))
+    (resumed := make(tok)).fit_run("run", steps=50, lr=3e-3)
     assert config("run")["precision"] == "bf16" and same_weights(weights(calm), weights(resumed))
     first, last = ([record["loss"] for record in logged("calm")[part]] for part in (slice(1, 11), slice(-10, None)))
     assert sum(last) < 0.95 * sum(first)
