@@ -19,6 +19,7 @@ from race import LENGTH, Track, Trial
 from transformers import AutoTokenizer, DataCollatorForLanguageModeling, ModernBertForMaskedLM, TrainerCallback
 
 from fasthugs.lm import PRESETS, read_documents
+from fasthugs.train.placement import Placement
 from fasthugs.train.schedule import lr_factor
 
 
@@ -50,7 +51,10 @@ def peer(track: Track, seconds: float, steps: int | None, lr: float, seed: int) 
     torch.manual_seed(seed)
     model = ModernBertForMaskedLM(config)
     rows, bs = peer_rows(read_documents(track.corpus), tok, "concatenated", 16 * LENGTH, LENGTH)
-    job, collate = Job("", "", 0, steps=10**7, lr=lr), DataCollatorForLanguageModeling(tok, mlm_probability=0.3)
+    precision = Placement.default_precision(torch.device("cpu"))
+    model.set_attn_implementation("eager" if precision == "bf16" else "sdpa")
+    job = Job("", "", 0, steps=10**7, lr=lr, precision=precision, compile=seconds >= 300)
+    collate = DataCollatorForLanguageModeling(tok, mlm_probability=0.3)
     with TemporaryDirectory() as out:
         trainer = peer_trainer(job, model, rows, bs, collate, PeerSchedule(lr, steps, seconds), out, "random")
         steps = trainer.train().global_step

@@ -7,6 +7,7 @@ __all__ = ['FasthugsError', 'MissingFileError', 'is_leader', 'FasthugsWarning', 
            'in_notebook', 'progress_bar']
 
 # %% ../nbs/errors.ipynb #ae318695
+import gc
 import os
 import re
 import signal
@@ -140,3 +141,15 @@ def outliving_readers(on_loss: Callable[[], None]) -> Iterator[None]:
     out, err = (cast(TextIO, stream and _Forgiving(stream, on_loss)) for stream in (sys.stdout, sys.stderr))
     with redirect_stdout(out), redirect_stderr(err):
         yield
+
+# %% ../nbs/errors.ipynb #72ff908d
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    "Turn the garbage collector off for a while."
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

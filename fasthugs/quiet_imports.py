@@ -8,7 +8,9 @@ __all__ = []
 # %% ../nbs/quiet_imports.ipynb #6233ccf3
 import warnings
 
-with warnings.catch_warnings():
+from .errors import without_collecting
+
+with warnings.catch_warnings(), without_collecting():
     warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # which only fastai can mend
     warnings.filterwarnings("ignore", "IProgress not found")  # our bars need no widgets
     import fastai.callback.core  # noqa: F401

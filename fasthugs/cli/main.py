@@ -21,7 +21,7 @@ import yaml
 
 from .. import __version__
 from .flags import COMMANDS, Command, Parser, as_flag, read_value
-from ..errors import FasthugsError, FasthugsWarning, printable, silence, suggestion
+from ..errors import FasthugsError, FasthugsWarning, printable, silence, suggestion, without_collecting
 from ..options import CONFIG_FORMAT
 
 # %% ../../nbs/cli/main.ipynb #acb09586
@@ -130,16 +130,13 @@ def _run(argv: list[str], is_program: bool) -> int:
     if argv[0] not in COMMANDS:
         raise FasthugsError(f"There is no command {argv[0]!r}{suggestion(argv[0], COMMANDS)}; see `fasthugs --help`.")
     settings = parse(argv[0], argv[1:])
-    gc.disable()  # which would spend a third of the import looking for garbage in it
-    try:
+    with without_collecting():
         from fasthugs.cli.settings import check_dataset_flags
 
         check_dataset_flags(settings)
         module = import_module(f"fasthugs.cli.{'text' if argv[0] in _WITHOUT_A_MODEL else 'commands'}")
         if is_program:
-            gc.freeze()  # nor need it look there later, or at the exit
-    finally:
-        gc.enable()
+            gc.freeze()  # what was imported is no garbage, now or at the exit
     return module.run(argv[0], settings)
 
 # %% ../../nbs/cli/main.ipynb #617bd852

@@ -29,7 +29,7 @@ from ..model.families import parameter_groups
 from ..model.fast.logits import DeferredLogits
 from ..model.lora import LORA_LR
 from ..model.origin import weights_sample
-from ..model.wrapper import Ensemble, WrappedModel
+from ..model.wrapper import Ensemble, WrappedModel, widened
 from ..options import default_lr, takes
 from ..text.split import RULE
 from .checking import CheckFastPath
@@ -148,19 +148,28 @@ class ObjectiveLearner(ResumableLearner):
     def batch_hits(self) -> Tensor:
         "How many of the current targets are predicted rightly."
         known = self.live.batch.hits
-        return self.objective.hits(self.pred, self.yb[0]) if known is None else known
+        return self.objective.hits(self._narrow_pred, self.yb[0]) if known is None else known
 
     @property
     def pred(self) -> Any:
-        "The current logits. The loss can do without them, so they may be computed only now."
+        "The current logits, in fp32. The loss can do without them, so they may be computed only now."
         current = self.live.batch
         if isinstance(current.pred, DeferredLogits):
             current.pred = current.pred.tensor(weights_changed=self.state.step > current.pred_step)
+        if isinstance(current.pred, Tensor):
+            current.pred = widened(current.pred)
         return current.pred
 
     @pred.setter
     def pred(self, logits: Tensor | DeferredLogits | None) -> None:
         self.live.batch.pred, self.live.batch.pred_step = logits, self.state.step
+
+    @property
+    def _narrow_pred(self) -> Any:
+        "`pred` for our own loss and count of hits, which spare a GPU the copy in fp32."
+        return (
+            pred if isinstance(pred := self.live.batch.pred, Tensor) and type(self.loss_func) is MLMLoss else self.pred
+        )
 
     def _predict(self) -> Tensor | None:
         "Set `pred`, and `yb` if the objective says so; returns its extra loss."
@@ -180,7 +189,7 @@ class ObjectiveLearner(ResumableLearner):
         if isinstance(current.pred, DeferredLogits):
             self.loss_grad, current.hits = current.pred.cross_entropy(*self.yb)
         else:
-            self.loss_grad = self.loss_func(self.pred, *self.yb)
+            self.loss_grad = self.loss_func(self._narrow_pred, *self.yb)
         if extra_loss is not None:
             self.loss_grad = self.loss_grad + extra_loss
         self.loss = self.loss_grad.clone()

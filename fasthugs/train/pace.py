@@ -107,5 +107,6 @@ def at_full_pace(model: WrappedModel, device: torch.device, room: Room | None, c
             stack.enter_context(keeping_memory())
         recomputes = getattr(model.hf_model, "is_activation_checkpointing", False)
         if room and model.captures and model.encoder and has_flash_attention(device) and not recomputes:
-            stack.enter_context(overriding(model, replays=Replays(model.hf_model.base_model, room)))
+            stack.callback((replays := Replays(model.hf_model.base_model, room)).forget)
+            stack.enter_context(overriding(model, replays=replays))
         yield

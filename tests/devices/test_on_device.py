@@ -11,6 +11,7 @@ from torch._dynamo.utils import counters
 from fasthugs.cli.main import main
 from fasthugs.devices.choice import choose_device
 from fasthugs.lm import evaluate, mlm_learner, probe
+from fasthugs.model.fast.layouts import has_flash_attention
 from fasthugs.train.checking import disagreement
 from tests.model.test_families import check_against_stock, with_lively_weights
 
@@ -85,13 +86,28 @@ def test_inductor_trains_with_dropout(tok, settings):
     assert state.metrics["valid_loss"] < state.first_metrics["valid_loss"] - 0.2 and learn.model.encoder
 
 
+@pytest.mark.skipif(not has_flash_attention(DEVICE), reason="needs CUDA graphs and flash attention")
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("family", ["bert", "modernbert"])
+def test_replayed_steps_follow_those_without_graphs(tok, family, compiles):
+    counts = []
+    for captures in (False, True):
+        (learn := with_lively_weights(tiny_learner(tok, family, dropout=0.0, device=DEVICE))).model.captures = captures
+        graphs = At(9, lambda learn: counts.append(len(learn.model.replays.graphs) if learn.model.replays else 0))
+        learn.pretrain(f"run-{captures}", steps=10, accumulate=2, compile=compiles, eval_every=4, cbs=graphs)
+    assert counts[0] == 0 < counts[1]
+    for plain, replayed in zip(logged("run-False")[1:], logged("run-True")[1:], strict=True):
+        assert (replayed["loss"], replayed["grad_norm"]) == pytest.approx((plain["loss"], plain["grad_norm"]), rel=0.03)
+
+
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="only CUDA can tell of a wait")
 @pytest.mark.parametrize("family, settings", [("bert", {"accumulate": 2}), ("modernbert", {"optimizer": "muon"})])
 def test_a_step_never_waits_for_the_device(tok, monkeypatch, family, settings):
     monkeypatch.setattr("fasthugs.runs.reports.logs._FLUSH_SECONDS", math.inf)
     modes = [At(step, lambda _, mode=mode: torch.cuda.set_sync_debug_mode(mode)) for step, mode in ((2, 2), (24, 0))]
     try:
-        assert tiny_learner(tok, family, device=DEVICE, bs=4).pretrain("run", steps=25, cbs=modes, **settings).finished
+        learn = tiny_learner(tok, family, device=DEVICE, bs=4, join=True)  # one shape, since a capture waits
+        assert learn.pretrain("run", steps=25, cbs=modes, **settings).finished
     finally:
         torch.cuda.set_sync_debug_mode(0)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import TEXTS, At, tiny_classifier, tiny_config, tiny_dls, tiny_learner, tiny_tagger, weights
 
+from fasthugs.devices.data_parallel import DataParallel
 from fasthugs.jobs.mlm.objective import MaskedModelling
 from fasthugs.lm import Callback, FasthugsError, FasthugsWarning, Output, mlm_learner, objective_learner
 from fasthugs.model.fast.replays import Replays
@@ -100,6 +101,15 @@ def test_gradients_that_are_zeroed_and_kept(tok, graphs):
 )
 def test_the_other_jobs_and_adapters(tok, graphs, make):
     assert trains_alike(lambda: make(tok), graphs, lr=1e-4)
+
+
+def test_data_parallel_training(tok, graphs, monkeypatch, tmp_path):
+    monkeypatch.setattr("fasthugs.jobs.learner.placement_for", lambda device: DataParallel)
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/ranks", rank=0, world_size=1)
+    try:
+        assert trains_alike(masked(tok), graphs, accumulate=2)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def moved(learn):

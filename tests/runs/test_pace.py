@@ -43,6 +43,17 @@ def test_bf16_is_the_default_learns_and_resumes_exactly(tok, with_bf16, make):
     assert sum(last) < 0.95 * sum(first)
 
 
+def test_code_outside_the_model_still_gets_fp32(tok, with_bf16):
+    def outputs(cb):
+        return cb.pred, cb.model(*cb.xb), cb.model.states(cb.x)
+
+    seen, learn = set(), tiny_classifier(tok, family="distilbert")
+    learn.loss_func = torch.nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 3.0]))
+    for one in (learn, tiny_learner(tok, "modernbert", texts=TEXTS[:20])):
+        one.fit(1, cbs=Callback(after_batch=lambda cb: seen.update((cb.model.autocast, x.dtype) for x in outputs(cb))))
+    assert seen == {(torch.bfloat16, torch.float32)}
+
+
 def test_a_run_keeps_its_precision_where_it_can(tok, monkeypatch):
     def start(run, has_bf16, **settings):
         monkeypatch.setattr(placement, "has_fast_bf16", lambda device: has_bf16)

@@ -68,22 +68,19 @@ class ClassifierModel(WrappedModel):
 
     @contextmanager
     def _exact_output(self) -> Iterator[None]:
-        "Compute a regression's last layer in fp32. In bf16 there is no number between 2016 and 2024."
+        "Compute the last layer in fp32. bf16 rounds probabilities into ties, and has no number between 2016 and 2024."
 
         def in_fp32(layer: torch.nn.Linear, inputs: tuple[Tensor], output: Tensor) -> Tensor:
             with torch.autocast(output.device.type, enabled=False):
                 return F.linear(inputs[0].float(), layer.weight, layer.bias)
 
-        is_rounded = self.autocast and self.labels.kind == "number"
-        with output_layer(self.hf_model).register_forward_hook(in_fp32) if is_rounded else nullcontext():
+        with output_layer(self.hf_model).register_forward_hook(in_fp32) if self.autocast else nullcontext():
             yield
 
     def _fast_logits(self, states: Tensor, count: int, defer: bool) -> Tensor | DeferredLogits:
-        model, first = self.hf_model, states[:, None]  # as rows of one token, which is all that the heads read
-        with self._exact_output():
-            return model.classifier(model.dropout(model.bert.pooler(first)) if hasattr(model, "bert") else first)[
-                :count
-            ]
+        model, first = self.hf_model, states[:count, None].float()  # rows of one token, which is all the heads read
+        with torch.autocast(first.device.type, enabled=False):
+            return model.classifier(model.dropout(model.bert.pooler(first)) if hasattr(model, "bert") else first)
 
     def _stock_logits(self, x: Tensor, targets: Targets | None) -> Tensor:
         with self._exact_output():

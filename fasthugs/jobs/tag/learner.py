@@ -56,7 +56,9 @@ class TaggerModel(WrappedModel):
     def _fast_logits(self, states: Tensor, count: int, defer: bool) -> Tensor:
         model = self.hf_model
         is_modern = model.config.model_type == "modernbert"
-        return model.classifier(model.drop(model.head(states)) if is_modern else model.dropout(states))[:count]
+        states = model.drop(model.head(states)) if is_modern else model.dropout(states)
+        with torch.autocast(states.device.type, enabled=False):  # half precision would round probabilities into ties
+            return model.classifier(states[:count].float())
 
 # %% ../../../nbs/jobs/tag/learner.ipynb #72ebe58b
 class TagHead(Head):

@@ -89,7 +89,7 @@ class DeferredLogits:
 def decoded(features: Tensor, decoder: nn.Linear) -> Tensor:
     "`decoder(features)`."
     size, bias = len(decoder.weight), decoder.bias
-    if not (features.is_cuda and size % 8 and type(decoder) is nn.Linear):
+    if not (features.is_cuda and torch.is_autocast_enabled("cuda") and size % 8 and type(decoder) is nn.Linear):
         return linear(features, decoder)
     spare = -size % 64
     return F.linear(

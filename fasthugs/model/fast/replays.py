@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/model/fast/replays.ipynb #e18dff49
+import gc
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from ...errors import FasthugsError, first_line, warn
+from ...errors import FasthugsError, first_line, warn, without_collecting
 from ...hub import StockModel
 from .attention import Packing
 from .encoders import FastPath, Inputs
@@ -52,7 +53,7 @@ def _captured(encoder: _Encoder, inputs: Inputs, layout: Packed, pool: Any) -> C
             return functional_call(encoder, twins, Inputs(ids, positions, segments, own, inputs.compiles))
 
     sample = (*(tensor.clone() for tensor in _tensors(inputs, layout.packing)), *twins.values())
-    with torch.autocast(kind, enabled=False):
+    with torch.autocast(kind, enabled=False), without_collecting():  # freeing an old graph would break the capture
         return cast(Callable, torch.cuda.make_graphed_callables(forward, sample, allow_unused_input=True, pool=pool))
 
 # %% ../../../nbs/model/fast/replays.ipynb #6874e435
@@ -80,12 +81,14 @@ class Replays:
         self.base, self.room, self.weights, self.captures, self.is_ready = base, room, list(base.parameters()), 0, False
         self.droppers = [part for part in base.modules() if isinstance(part, nn.Dropout) or hasattr(part, "out_drop")]
         self.own_gradients: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self.graphs: dict[tuple, Callable[..., Tensor]] = {}
         self.forget()
 
     def forget(self) -> None:
         "Let go of the graphs and their memory."
-        self.graphs: dict[tuple, Callable[..., Tensor]] = {}
-        self.pool, self.conditions = None, ()
+        had_graphs, self.graphs, self.pool, self.conditions = bool(self.graphs), {}, None, ()
+        if had_graphs:
+            gc.collect()  # torch keeps each in a cycle
 
     def __reduce__(self) -> tuple[type, tuple]:
         return type(None), ()  # a copy of the model has no use for these graphs
