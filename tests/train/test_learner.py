@@ -111,8 +111,9 @@ def test_save_load_and_export(tok):
 def test_mixed_precision_keeps_fp32_weights(tok, method, dtype):
     learn, seen = getattr(tiny_learner(tok), method)(), []
     before = learn.validate()[0]
-    learn.fit(2, 2e-2, cbs=[GradientClip(1.0), At(5, lambda learn: seen.append(learn.pred.dtype))])
-    assert seen == [dtype] and learn.validate()[0] < before - 0.2
+    learn.fit(2, 2e-2, cbs=[GradientClip(1.0), At(5, lambda learn: seen.append((learn.live.batch.pred, learn.pred)))])
+    assert [(getattr(own, "features", own).dtype, given.dtype) for own, given in seen] == [(dtype, torch.float32)]
+    assert learn.validate()[0] < before - 0.2
     assert {p.dtype for p in learn.hf_model.parameters()} == {torch.float32}
 
 

@@ -74,7 +74,8 @@ class ClassifierModel(WrappedModel):
             with torch.autocast(output.device.type, enabled=False):
                 return F.linear(inputs[0].float(), layer.weight, layer.bias)
 
-        with output_layer(self.hf_model).register_forward_hook(in_fp32) if self.autocast else nullcontext():
+        layer = self.autocast and output_layer(self.hf_model)
+        with layer.register_forward_hook(in_fp32) if type(layer) is torch.nn.Linear else nullcontext():
             yield
 
     def _fast_logits(self, states: Tensor, count: int, defer: bool) -> Tensor | DeferredLogits:
