@@ -7,6 +7,7 @@ __all__ = ['vocabulary_weights', 'grow_for_new_words']
 
 # %% ../../nbs/model/fitting.ipynb #79a47976
 import copy
+import os
 from itertools import chain
 from typing import Any
 
@@ -14,10 +15,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel, PretrainedConfig
 
-from fasthugs.errors import FasthugsError
-from fasthugs.hub import Hub, StockModel, without_load_report
-from fasthugs.text.vocabulary.editing import EXTENSION_KEY
-from fasthugs.text.vocabulary.vocab import Vocab
+from ..errors import FasthugsError
+from ..hub import Hub, StockModel, without_load_report
+from ..text.vocabulary.editing import EXTENSION_KEY
+from ..text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/model/fitting.ipynb #6f092858
 def vocabulary_weights(hf_model: Any) -> list[nn.Parameter]:
@@ -134,7 +135,9 @@ def _rows_follow(hf_model: StockModel, pieces: dict[str, int], own: dict[str, in
 def fit_to_tokenizer(hf_model: StockModel, vocab: Vocab, name: str, hub: Hub) -> None:
     "Grow `hf_model`, which was loaded from `name`, for any added words, or refuse it if its ids mean other tokens."
     mend = "use the model's own tokenizer (extend_tokenizer adds words to it), or train from random weights"
-    own, config = _own_pieces(name, hub), hf_model.config.get_text_config()
+    is_its_own = vocab.is_loaded and (vocab.name, vocab.hub) == (name, hub) and not os.path.exists(name)
+    own = vocab.pieces if is_its_own else _own_pieces(name, hub)  # which would ask the Hub a dozen times more
+    config = hf_model.config.get_text_config()
     if _same_meanings(vocab.pieces, own):
         grow_for_new_words(hf_model, vocab, known=len(own))
     elif not _rows_follow(hf_model, vocab.pieces, own, name, hub):
