@@ -3211,6 +3211,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                    'fasthugs/train/learner.py'),
                                         'fasthugs.train.learner.ObjectiveLearner._do_epoch_validate': ( 'train/learner.html#objectivelearner._do_epoch_validate',
                                                                                                         'fasthugs/train/learner.py'),
+                                        'fasthugs.train.learner.ObjectiveLearner._do_fit': ( 'train/learner.html#objectivelearner._do_fit',
+                                                                                             'fasthugs/train/learner.py'),
                                         'fasthugs.train.learner.ObjectiveLearner._do_one_batch': ( 'train/learner.html#objectivelearner._do_one_batch',
                                                                                                    'fasthugs/train/learner.py'),
                                         'fasthugs.train.learner.ObjectiveLearner._narrow_pred': ( 'train/learner.html#objectivelearner._narrow_pred',

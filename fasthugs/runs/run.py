@@ -136,9 +136,7 @@ class Run:
             learn.ranks.lead(lambda: check_model_is_safe(self.folder))
         saved = learn.ranks.lead(CheckpointFolder(self.folder).glance)
         self.began: Tree = saved.get("identity", {})  # empty at the first start
-        self.was_finished = (
-            bool(saved) and TrainingState(stop_reason=saved.get("state", {}).get("stop_reason")).finished
-        )
+        self.was_finished = TrainingState(stop_reason=saved.get("state", {}).get("stop_reason")).finished
         self.step: Tree = saved.get("callbacks", {}).get("token_accumulation", {})  # the `batches` of how many `ranks`
 
     def prepare(self, writes: bool = True) -> None:

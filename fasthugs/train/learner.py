@@ -197,6 +197,11 @@ class ObjectiveLearner(ResumableLearner):
         if self.training:
             self._do_grad_opt()
 
+    def _do_fit(self) -> None:
+        if self.model.compiles_layers:
+            self.say("Compiling the layers, which can take a minute and makes every step faster.")
+        super()._do_fit()
+
     def _do_epoch_validate(self, *args: Any, **kwargs: Any) -> None:
         with keeping_memory() if self.device.type == "cpu" else nullcontext():
             super()._do_epoch_validate(*args, **kwargs)
@@ -215,8 +220,6 @@ class ObjectiveLearner(ResumableLearner):
         self.model.trained_length = max(self.model.trained_length or 0, length) or None
         self.trained_on = list(dict.fromkeys([*self.trained_on, *own_loaders(self.dls.train)]))
         compiles = self._compiles_for(n_epoch, args[2] if len(args) > 2 else kwargs.get("cbs"))
-        if compiles:
-            self.say("Compiling the layers, which takes up to a minute the first time and then pays for itself.")
         with at_full_pace(self.model, self.device, room_of(self.dls.train), compiles):
             super().fit(n_epoch, *args, **kwargs)
 

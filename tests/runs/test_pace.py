@@ -8,8 +8,20 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from helpers import TEXTS, At, logged, same_weights, tiny_classifier, tiny_config, tiny_learner, tiny_tagger, weights
+from helpers import (
+    TEXTS,
+    At,
+    logged,
+    same_weights,
+    tiny_classifier,
+    tiny_config,
+    tiny_dls,
+    tiny_learner,
+    tiny_tagger,
+    weights,
+)
 from safetensors.torch import load_file
+from torch._dynamo.utils import counters
 
 from fasthugs.lm import Callback, FasthugsWarning, MLMDataLoaders, mlm_learner
 from fasthugs.model.fast import compiling
@@ -103,6 +115,29 @@ def test_compiling_does_not_use_up_the_warm_up_of_a_timed_run(tok, compiled):
 
     tiny_learner(tok, valid_pct=0).pretrain("run", time_limit=200, cbs=[Callback(after_backward=slow), stop_at(3)])
     assert logged("run")[-1]["step"] == 3 and 0 < logged("run")[-1]["lr"] < 0.2 * config("run")["lr"]
+
+
+def half_frozen(tok):
+    (learn := tiny_classifier(tok)).freeze_to(2)
+    return learn
+
+
+def with_adapters_and_a_teacher(tok):
+    start = tiny_learner(tok, dropout=0.0).save_pretrained("start")
+    return mlm_learner(tiny_dls(tok), start, lora=2, teacher=start)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [half_frozen, with_adapters_and_a_teacher, lambda tok: tiny_tagger(tok, "modernbert")])
+def test_other_kinds_of_run_compile_without_a_break_and_follow_the_eager_one(tok, make):
+    torch.compiler.reset()
+    counters.clear()
+    for name in ("eager", "compiled"):
+        with torch.compiler.set_stance(force_backend="aot_eager"):  # traces both passes, and spares the C++ compiler
+            make(tok).fit_run(name, steps=12, lr=1e-3, accumulate=2, compile=name == "compiled")
+    assert 0 < counters["stats"]["unique_graphs"] <= 3 and not counters["graph_break"]
+    for eager, compiled in zip(logged("eager")[1:], logged("compiled")[1:], strict=True):
+        assert (compiled["loss"], compiled["grad_norm"]) == pytest.approx((eager["loss"], eager["grad_norm"]), rel=2e-3)
 
 
 @pytest.mark.slow

@@ -61,7 +61,7 @@ class Compiled:
 def compiler_settings() -> Iterator[None]:
     "The settings under which a fit compiles."
     with (
-        torch._dynamo.config.patch(optimize_ddp=False, recompile_limit=128),
+        torch._dynamo.config.patch(optimize_ddp=False, recompile_limit=32),
         torch._functorch.config.patch(donated_buffer=False),
     ):
         yield

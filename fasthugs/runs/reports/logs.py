@@ -143,7 +143,7 @@ class RunLog(RunCallback):
         }
         self.pending.append((known, self.batches, max(now - self.step_began, 1e-9)))
         if learn.model.compiles_layers and self.has_yet_to_step:  # the time left goes by the steps after compiling
-            known["time_left"], self.began = 0.0, None
+            known["time_left"], self.began, self.printed_at = 0.0, None, now
         self.batches, self.has_yet_to_step = [], False
         if now - self.flushed_at >= _FLUSH_SECONDS:
             self._flush()
