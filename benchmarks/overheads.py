@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 from common import machine
 from contenders import BATCHINGS, LENGTH, Job, our_learner, peer_rows, run_ours
-from speed import write_model
+from speed import MODELS, write_model
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 
@@ -122,13 +122,12 @@ def keep_trackers_local(folder: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--corpus", required=True)
-    parser.add_argument("--offline", action="store_true", help="train the tokenizer on the corpus")
     parser.add_argument("--logging", action="store_true", help="measure the log and each tracker instead")
     parser.add_argument("--steps", type=int, default=150, help="for each of those")
     args = parser.parse_args()
     print(machine())
     with TemporaryDirectory() as folder:
-        write_model("bert-2x128", folder, args.corpus, args.offline)
+        write_model(MODELS["bert-2x128"].config, folder, args.corpus)
         if args.logging:
             keep_trackers_local(folder)
             for number, names in enumerate([[], ["tensorboard"], ["wandb"], ["mlflow"]]):

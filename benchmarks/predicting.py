@@ -42,7 +42,7 @@ def embedded(learn, texts: list[str]) -> None:
 
 def jobs(name: str, texts: list[str]) -> dict:
     "For each job: its learner, our call, and the stock class. The tagger learns that entities are rare."
-    table = pd.DataFrame({"text": texts[:64], "label": ["a", "b"] * 32})
+    table = pd.DataFrame({"text": texts[:40], "label": ["a", "b"] * 20})
     classifier = lm.classifier_learner(lm.ClassifierDataLoaders.from_df(table, name))
     sentences = [(words := text.split()[:20], ["B-X", *["O"] * (len(words) - 1)]) for text in texts[:64]]
     tagger, encoder = lm.tagger_learner(lm.TaggerDataLoaders.from_source(sentences, name)), lm.load_pretrained(name)
