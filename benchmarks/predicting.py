@@ -16,7 +16,7 @@ import pandas as pd
 import torch
 from common import machine
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoModelForTokenClassification, AutoTokenizer
-from transformers.utils.logging import disable_progress_bar
+from transformers.utils.logging import disable_progress_bar, set_verbosity_error
 
 from fasthugs import lm
 from fasthugs.probes.retrieval import Embedder
@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    disable_progress_bar()
+    disable_progress_bar(), set_verbosity_error()  # of the heads that a bare encoder leaves unused
     texts = [" ".join(text.split()[:WORDS]) for text in islice(lm.read_documents(args.data), 400)]
     sentences, tok = [text.split(". ")[0] for text in texts], AutoTokenizer.from_pretrained(args.model)
     inputs = {"one sentence": [[one] for one in sentences[:60]], "one text": [[one] for one in texts[:30]]}

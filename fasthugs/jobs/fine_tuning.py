@@ -207,7 +207,10 @@ class LabelledLearner(EncoderLearner):
 
     def _loader_to_predict(self, store: MemoryStore) -> Any:
         "A loader over `store` whose batches suit the device, unless the user has sized them."
-        options, tokens = options_of(self.dls), max(predicted_tokens(self.device), self.dls.valid.max_seq_len)
+        options, tokens = (
+            options_of(self.dls),
+            max(predicted_tokens(self.device, len(store.tokens)), self.dls.valid.max_seq_len),
+        )
         return self.dls.loader_for(store, None if options.bs or options.max_tokens else tokens)
 
     def _outputs(self, dl: SupervisedDL) -> Tensor:

@@ -104,7 +104,7 @@ class Embedder:
         self.cut += int((encoded.lengths > room).sum())
         rows = list(vocab.frame.apply(Ragged.of([row[:room] for row in encoded])))
         with model.evaluating():
-            tokens = predicted_tokens(model.hf_model.device)
+            tokens = predicted_tokens(model.hf_model.device, sum(map(len, rows)))
             for batch, _ in by_length(np.array([max(len(row), 1) for row in rows]), tokens):
                 x = torch.from_numpy(Ragged.of([rows[number] for number in batch]).padded(vocab.pad_id))
                 x = to_device(x, model.hf_model.device)

@@ -78,9 +78,9 @@ def predicting(model: WrappedModel, precision: str, is_long: bool = True) -> Ite
         yield
 
 
-def predicted_tokens(device: torch.device) -> int:
-    "A good size for a batch that needs no gradients. On a CPU its activations should stay in the cache."
-    return CPU_BATCH if device.type == "cpu" else ACCELERATOR_BATCH
+def predicted_tokens(device: torch.device, total: int) -> int:
+    "A batch for predicting `total` tokens. On a CPU it stays in the cache, and its rows are of much the same length."
+    return min(max(total // 16, CPU_BATCH // 4), CPU_BATCH) if device.type == "cpu" else ACCELERATOR_BATCH
 
 # %% ../../nbs/train/pace.ipynb #b005a4e1
 _MOST_CAPTURED_TOKENS = 32_768
