@@ -16,7 +16,7 @@ from common import machine
 from race import Track, Trial
 
 from fasthugs.lm import PRESETS, Callback
-from fasthugs.options import default_lr
+from fasthugs.options import scratch_lr
 from fasthugs.train.schedule import run_fraction
 
 
@@ -45,7 +45,7 @@ class Averaging(Callback):
 
 def rows(preset: str, base: Trial) -> tuple[dict[str, Trial], dict[str, Trial]]:
     "Those whose steps take as long as the recipe's, and those that have to be timed."
-    lr = default_lr(False, PRESETS[preset].width, recipe=2)
+    lr = scratch_lr(PRESETS[preset].width, recipe=2)
 
     def running(**settings) -> Trial:
         return replace(base, run=base.run | settings)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['T', 'CONFIG_FORMAT', 'SCHEDULES', 'OPTIMIZERS', 'RECIPES', 'PRECISIONS', 'option', 'names', 'from_keywords',
-           'check_counts', 'check_range', 'check_choice', 'default_lr']
+           'check_counts', 'check_range', 'check_choice', 'lr_for_width', 'scratch_lr']
 
 # %% ../nbs/options.ipynb #30cecb72
 import inspect
@@ -118,7 +118,11 @@ RECIPES = (1, 2)  # for presets; the first is that of release 0.1.0
 PRECISIONS = ("auto", "fp32", "tf32", "bf16", "fp16")
 
 # %% ../nbs/options.ipynb #d906b280
-def default_lr(pretrained: bool, width: int, recipe: int | None = None) -> float:
-    "The peak learning rate for a model of this hidden size; `recipe` is that of a preset."
-    widest_at_full_rate = 384 if recipe == 2 else 128
-    return 5e-5 if pretrained else float(f"{5e-3 * min(1, widest_at_full_rate / width):.2g}")
+def lr_for_width(width: float, at_128: float, power: float = 1) -> float:
+    "A peak learning rate that is `at_128` up to a hidden size of 128, and falls by this `power` of a larger one."
+    return float(f"{at_128 * min(1, 128 / width) ** power:.2g}")
+
+
+def scratch_lr(width: int, recipe: int | None = None) -> float:
+    "The rate for random weights; `recipe` is that of a preset."
+    return lr_for_width(width / 3 if recipe == 2 else width, 5e-3)

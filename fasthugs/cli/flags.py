@@ -25,7 +25,7 @@ from ..jobs.classify.options import ClassifierOptions, LabelOptions
 from ..jobs.tag.options import TaggerOptions, TagOptions
 from ..options import names
 from ..probes.options import ProbeOptions
-from ..runs.options import RunSettings
+from ..runs.options import ComparisonOptions, RunSettings
 from ..text.options import ReadOptions, SplitOptions
 
 # %% ../../nbs/cli/flags.ipynb #949c7e4e
@@ -97,7 +97,8 @@ def read_value(kind: object, value: object) -> object:
 
 # %% ../../nbs/cli/flags.ipynb #a3e7892e
 _HEADINGS = {
-    "main options": "model out dry_run text_col label_col epochs steps time_limit lr bs max_tokens max_seq_len config",
+    "main options": "model out unlabelled dry_run text_col label_col epochs steps time_limit lr bs max_tokens "
+    "max_seq_len config",
     "validation": "valid valid_pct test test_pct parts watch eval_every patience restore_best valid_seed allow_overlap",
     "probes at each validation": "pairs good_col bad_col within_word retrieval query_col cloze answer_col",
     "a dataset from the Hugging Face Hub": "dataset dataset_config split valid_split test_split first dataset_revision",
@@ -107,7 +108,7 @@ _HEADINGS = {
     "optimizing": "accumulate accumulate_tokens schedule warmup wd optimizer clip label_smoothing prune",
     "masking": "mlm_probability train_mlm_probability strategy mask_token_prob random_token_prob",
     "distilling": "teacher teacher_weight teacher_temperature",
-    "seeds": "seed seeds members",
+    "seeds and comparisons": "seed seeds members folds adapt_steps",
     "logs and checkpoints": "report_to tensorboard train_metrics save_every save_minutes keep overwrite",
     "device, memory and speed": "device precision lora gradient_checkpointing compile fast hogwild num_workers",
     "models from the Hugging Face Hub": "revision token trust_remote_code",
@@ -120,7 +121,7 @@ def _under_headings(names: Collection[str]) -> dict[str, list[str]]:
     return groups if len(names) > 20 else {"options": list(chain(*groups.values()))}
 
 # %% ../../nbs/cli/flags.ipynb #e3d49561
-_METAVARS = dict.fromkeys(["config", "valid", "test", "watch", "pairs", "retrieval", "cloze"], "FILE")
+_METAVARS = dict.fromkeys(["config", "valid", "test", "unlabelled", "watch", "pairs", "retrieval", "cloze"], "FILE")
 _METAVARS |= {"report_to": "NAME", "time_limit": "TIME"}
 
 
@@ -212,7 +213,7 @@ _RUN = _OPTIONAL_DATA | {
 }
 _FINE_TUNING = _RUN | {
     "model": Flag(list[str], f"one or several encoders, each {_A_MODEL}"),
-    "seeds": Flag(int, "fine-tune each model with this many seeds; the intervals include their spread"),
+    **flags_of(ComparisonOptions),
     "test_split": Flag(str, "the dataset's split to test on", metavar="NAME"),
     **flags_of(RunSettings, but=["train_mlm_probability", *names(ProbeOptions)]),
 }
@@ -276,12 +277,12 @@ command(
 # %% ../../nbs/cli/flags.ipynb #f23576d5
 command(
     "classify DATA... --model MODEL... --label-col C --out DIR",
-    "fine-tune a classifier, or compare several",
+    "fine-tune a classifier, or find the best one with unlabelled text",
     _FINE_TUNING | flags_of(ClassifierOptions) | {"top_k": _TOP_K},
 )
 command(
     "tag DATA... --model MODEL... --out DIR",
-    "fine-tune a tagger of entities or words, or compare several",
+    "fine-tune a tagger of entities or words, or find the best one with unlabelled text",
     _FINE_TUNING | flags_of(TaggerOptions, but=["pair_col"]),
 )
 command(

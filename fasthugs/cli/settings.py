@@ -48,7 +48,9 @@ def with_sources(settings: Keywords) -> Keywords:
             fetched(HubSplit(**only(settings, HubSplit) | changes), settings.get("cache_dir"), settings["token"])
         )
 
-    files: Keywords = {name: settings[name] for name in ("data", "valid", "test", "tagged") if name in settings}
+    files: Keywords = {
+        name: settings[name] for name in ("data", "valid", "test", "tagged", "unlabelled") if name in settings
+    }
     if settings.get("dataset"):
         files |= {name: [file(split=settings[split])] for split, name in _OTHER_SPLITS.items() if settings.get(split)}
         files["data"] = [*files["data"], file()]

@@ -6,50 +6,59 @@
 __all__ = ['pretrain']
 
 # %% ../../nbs/cli/training.ipynb #073ce21d
+import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+
+import torch
 
 from .settings import show, with_sources
 from ..data.options import Keywords, only
 from ..devices.choice import choose_device
 from ..errors import FasthugsError
+from ..evaluate.comparison import Comparison
 from ..evaluate.figures import Documents, figures_of
-from ..evaluate.intervals import with_intervals
-from ..evaluate.seeds import comparison_for, scored_loader, train_ensemble, with_test_set
-from ..evaluate.table import comparison_table
-from ..folders import check_not_input, check_ours
+from ..evaluate.folds import FOLDS, conflicting_copies
+from ..evaluate.seeds import scored_loader, train_ensemble, with_test_set
+from ..evaluate.trials import cross_validated, held_out_evidence, needs_folds
+from ..evaluate.verdict import Evidence, choice_among, verdict_from
+from ..folders import check_not_input, check_ours, marker
 from ..hub import Hub
 from ..jobs.fine_tuning import TopK
 from ..jobs.learner import EncoderLearner, Job
 from ..jobs.load_pretrained import JOBS, PRETRAINING
 from ..jobs.mlm.choosing import settled, with_choice
+from ..jobs.tag.tags import entity_scores
 from ..model.lora import check_lora
 from ..model.presets import preset_named
 from ..options import RECIPES, check_counts, check_whole
 from ..runs.folder import kept_instead
-from ..runs.options import RunSettings
+from ..runs.options import ComparisonOptions, RunSettings
 from ..text.reading.sources import Paths, matches_in
 from ..text.writing import write_table
 
 # %% ../../nbs/cli/training.ipynb #b9c4ce14
-def _checked(command: str, job: Job, settings: Keywords, is_several: bool = False) -> Keywords:
+def _checked(command: str, job: Job, settings: Keywords, compares: bool = False) -> Keywords:
     "`settings` with their sources, unless they can be refused before the slow part."
     has_data, has_out = settings["data"] or settings["dataset"], settings["out"] or settings["dry_run"]
     for flag, is_given in (("DATA", has_data), ("--model", settings["model"]), ("--out", has_out)):
         if not is_given:
             raise FasthugsError(f"{flag} is missing; run `fasthugs {command} DATA... --model MODEL --out DIR`.")
-    for options in (RunSettings, type(job.loaders.options)):
+    for options in (RunSettings, ComparisonOptions, type(job.loaders.options)):
         options(**only(settings, options))
     check_lora(settings["lora"], pretrained=not (settings["scratch"] or preset_named(settings["model"])))
     check_whole(RECIPES[0], RECIPES[-1], recipe=settings.get("recipe"))
     check_counts(2, members=settings["members"])
     check_counts(0, top_k=settings.get("top_k"))
-    check_counts(seeds=settings.get("seeds"))
     inputs = matches_in(*(Paths(settings.get(name) or ()) for name in ("data", "valid", "test")))
-    if settings["out"]:
-        folder = check_ours(settings["out"], "runs" if is_several or settings["members"] else "run")
-        for output in ("predictions.csv", "results.csv", "metrics.jsonl", "model"):
+    if settings["out"] and not compares:  # which checks its own folder
+        folder = check_ours(settings["out"], "runs" if settings["members"] else "run")
+        if marker(folder, "comparison").exists():
+            raise FasthugsError(f"{folder} holds a comparison; give the command that began it, or a new folder.")
+        for output in ("predictions.csv", "verdict.json", "metrics.jsonl", "model"):
             check_not_input(folder / output, inputs)
     return with_sources(settings)
 
@@ -60,14 +69,18 @@ def _with_kept_start(settings: Keywords) -> Keywords:
     return settings | {name: kept_instead(settings[name], settings["out"], role) for name, role in given.items()}
 
 
-def _trained(job: Job, settings: Keywords, **own: object) -> EncoderLearner:
-    "The learner, after its run or its dry run. `own` has further keywords for making it."
+def _maker(job: Job, settings: Keywords, **own: object) -> Callable[..., Any]:
+    own |= {"model": settings["model"], "pretrained": not settings["scratch"]}
+    return partial(job.learner, **own, fast=settings["fast"], lora=settings["lora"], **only(settings, Hub))
+
+
+def _trained(job: Job, settings: Keywords, make: Callable[..., Any]) -> EncoderLearner:
+    "The learner that `make` builds, after its run or its dry run."
     model, hub, run = settings["model"], only(settings, Hub), only(settings, RunSettings)
     tokenizer = settings["tokenizer"] or model
     data: Keywords = only(settings, job.loaders.options) | hub | ({} if tokenizer == model else {"revision": None})
     dls = job.loaders.from_source(settings["data"], tokenizer, device=choose_device(settings["device"]), **data)
-    own |= {"model": model, "pretrained": not settings["scratch"], "fast": settings["fast"], "lora": settings["lora"]}
-    make, runs = partial(job.learner, **own, **hub), settings["members"] or settings.get("seeds") or 1
+    runs = settings["members"] or 1
     if settings["dry_run"]:
         (learn := make(dls)).dry_run(settings["out"] if runs == 1 else None, **run)
         if runs > 1:
@@ -88,68 +101,79 @@ def pretrain(settings: Keywords) -> str | None:
         settings, reason = with_choice(settings)
         show(reason)
     settings, own = settled(settings)
-    learn = _trained(PRETRAINING, settings, **own)
+    learn = _trained(PRETRAINING, settings, _maker(PRETRAINING, settings, **own))
     return None if settings["dry_run"] else learn.state.stop_reason
 
 # %% ../../nbs/cli/training.ipynb #e96ef6b6
+def top_k_in(settings: Keywords) -> TopK:
+    "How many of the likeliest labels a file of predictions gets. `--top-k 0` asks for all."
+    return "auto" if settings.get("top_k") is None else settings["top_k"] or None
+
+
 def _compare(job: Job, settings: Keywords) -> None:
     if settings["members"] or settings["tokenizer"] or settings["scratch"] or not settings["fast"]:
         flags = "--members, --tokenizer, --scratch and --no-fast"
         raise FasthugsError(f"A comparison takes each model as it is; leave out {flags}.")
-    seeds, side = settings["seeds"] or 1, "test" if settings["test"] or settings["test_pct"] else "validation"
-    options = only(settings, job.loaders.options, Hub, RunSettings) | {"lora": settings["lora"], "intervals": True}
-    models = [kept_instead(model, settings["out"]) for model in settings["model"]]
-    table = comparison_for(job)(models, settings["data"], settings["out"], seeds, **options)
-    cells = table.xs("mean", axis=1, level=1).map("{:.4f}".format)
-    note = "Another seed of fine-tuning may give another verdict; --seeds 5 counts that in too."
-    if seeds > 1:
-        cells += table.xs("std", axis=1, level=1).map(" ± {:.4f}".format)
-        note = "The intervals also hold the spread between the seeds; results.csv has each run."
-    show(f"\nOn the {side} set, mean ± standard deviation over {seeds} seed(s):\n")
-    show(f"{cells.rename_axis(None).to_string()}\n\n{comparison_table(table)}\n{note}")
+    options = only(settings, job.loaders.options, Hub, RunSettings, ComparisonOptions) | {"lora": settings["lora"]}
+    models = [kept_instead(model, settings["out"]) if settings["out"] else model for model in settings["model"]]
+    with TemporaryDirectory() as scratch:
+        comparison = Comparison(job, models, settings["data"], settings["out"] or scratch, options)
+        if settings["dry_run"]:
+            return show(comparison.price_list())
+    show(f"\n{comparison.run(top_k_in(settings))}\nThe model is in {comparison.folder / 'model'}.")
 
 # %% ../../nbs/cli/training.ipynb #20d51d20
-def top_k_in(settings: Keywords) -> TopK:
-    "How many of the likeliest labels a file of predictions gets. `--top-k 0` asks for all."
-    return "auto" if settings["top_k"] is None else settings["top_k"] or None
-
-
-def _report(learn: Any, settings: Keywords) -> None:
+def _report(learn: Any, settings: Keywords) -> Evidence | None:
     path, dl, no_score = Path(settings["out"]).expanduser() / "predictions.csv", learn.dls.loaders[-1], None
     try:
         dl = scored_loader(learn)
     except FasthugsError as error:  # the model and its predictions are there all the same
         no_score = error
-    by_word = hasattr(learn, "report")
-    results = learn.results(dl) if by_word else learn.results(dl, top_k_in(settings))
+    found, by_word, side = (
+        learn.outcomes(dl),
+        hasattr(learn, "report"),
+        "validation" if learn.dls.test is None else "test",
+    )
+    results = learn.results_of(dl, torch.from_numpy(found.outputs), top_k_in(settings))
     learn.ranks.lead(lambda: write_table(results, path))
     if no_score:
-        return show(f"There is no score to report. {no_score}")
+        return show(f"There is no score to report. {no_score}")  # type: ignore[func-returns-value]
     if by_word:
-        show(f"\n{learn.report(dl).rename_axis(None).to_string(float_format='{:.4f}'.format)}")
-    figures = figures_of(learn.tallies(dl), dl, Documents())
-    show(f"\n{comparison_table(with_intervals([settings['model']], [figures]))}\n")
-    scored = f"{len(results):,} {'validation' if learn.dls.test is None else 'test'} {'words' if by_word else 'texts'}"
-    show(f"On {scored}: {', '.join(f'{name} {figure.value:.4f}' for name, figure in figures.items())}; see {path}.")
+        by_type = entity_scores(dl.answers(), dl.entities(found.guesses))
+        show(f"\n{by_type.rename_axis(None).to_string(float_format='{:.4f}'.format)}")
+    figures = figures_of(found.tallies(dl), dl, Documents())
+    values = ", ".join(f"{name} {figure.value:.4f}" for name, figure in figures.items())
+    show(f"\nOn {len(results):,} {side} {'words' if by_word else 'texts'}: {values}; see {path}.")
+    return held_out_evidence(settings["model"], found, learn.dls.train, dl, side)
+
+
+def _judge(learn: Any, make: Callable[..., Any], settings: Keywords, began: float) -> None:
+    if not (held_out := len(learn.dls.loaders[-1]) and _report(learn, settings)):
+        return
+    in_folds = (
+        None if settings["members"] else cross_validated(learn, make, settings["model"], settings["folds"], began)
+    )
+    evidence, test = in_folds or held_out, held_out if in_folds and learn.dls.test is not None else None
+    choice = choice_among(evidence.candidates, in_folds=bool(in_folds))
+    show(f"\n{(verdict := verdict_from(evidence, choice, test, conflicting_copies(learn.dls)))}")
+    learn.ranks.lead(lambda: verdict.save(learn.last_run))
 
 
 def fine_tune(command: str, settings: Keywords) -> str | None:
     "Run the command of the job with this name."
-    job, models = JOBS[command], settings["model"] or []
-    compares = settings["seeds"] is not None or len(models) > 1
-    settings = with_test_set(_checked(command, job, settings, compares))
+    job, models, began = JOBS[command], settings["model"] or [], time.monotonic()
+    compares = bool(settings["unlabelled"]) or settings["seeds"] is not None or len(models) > 1
+    settings = _checked(command, job, settings, compares)
     if not settings["tokenizer"] and (presets := list(filter(preset_named, models))):
         raise FasthugsError(f"The preset {presets[0]} has neither weights nor a tokenizer; pretrain it first.")
-    if settings["dry_run"]:
-        for model in models:
-            if len(models) > 1:
-                show(f"\n{model}:")
-            _trained(job, settings | {"model": model, "out": None if compares else settings["out"]})
-        return None
     if compares:
         return _compare(job, settings)  # type: ignore[func-returns-value]
-    settings = settings | {"model": models[0]}
-    learn = _trained(job, _with_kept_start(settings))
-    if learn.state.finished and len(learn.dls.loaders[-1]):
-        _report(learn, settings)
+    settings = _with_kept_start(with_test_set(settings) | {"model": models[0]})
+    learn = _trained(job, settings, make := _maker(job, settings))
+    if settings["dry_run"]:
+        if not settings["members"] and needs_folds(learn.dls, settings["folds"]):
+            show(f"Cross-validation then takes up to {settings['folds'] or FOLDS} such runs more; --folds 1 skips it.")
+        return None
+    if learn.state.finished:
+        _judge(learn, make, settings, began)
     return learn.state.stop_reason

@@ -75,7 +75,7 @@ def _summary(learn: ObjectiveLearner) -> Iterator[str]:
 class Tally(NamedTuple):
     "A ratio of two sums, or its mean over `classes`, as entries that each belong to a document of a loader."
 
-    kind: Literal["share", "loss", "perplexity"]
+    kind: Literal["share", "loss", "perplexity", "score"]
     parts: np.ndarray  # what each entry adds to the numerator
     wholes: np.ndarray | int  # and to the denominator
     documents: np.ndarray
@@ -261,7 +261,7 @@ class LearnerOptions:
     lora: int | None = option(None, "train adapters of this rank, and leave the weights as they are")
     loss_func: object = option("auto", "a mean over the targets of `(pred, answers)`; by default the objective's")
     opt_func: object = option("auto", "by default AdamW, or Muon from random weights")
-    lr: object = option("auto", "the rate where a fit names none: 5e-5, or from random weights by the model's width")
+    lr: object = option("auto", "the rate where a fit names none; by default it suits the job and the model's width")
     splitter: object = option("auto", "makes the parameter groups; by default the embeddings, each layer, the head")
     metrics: object = option("auto", "fastai metrics, in place of the objective's")
     cbs: object = option(None, "callbacks for every fit and validation")

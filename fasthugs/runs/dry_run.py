@@ -205,11 +205,11 @@ def remarks_on(dls: DataLoaders) -> list[str]:
     return list(filter(None, remarks))
 
 # %% ../../nbs/runs/dry_run.ipynb #5c4f5fac
-def _in_bytes(size: float) -> str:
+def in_bytes(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 
 
-def _in_time(seconds: float) -> str:
+def in_time(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.{int(seconds < 10)}f} s"
     hours, minutes = divmod(round(seconds / 60), 60)
@@ -236,15 +236,15 @@ class DryRunReport:
     warnings: tuple[str, ...]
 
     def __repr__(self) -> str:
-        parts = f"validating {_in_time(self.validation_seconds)}, saving {_in_time(self.saving_seconds)}"
+        parts = f"validating {in_time(self.validation_seconds)}, saving {in_time(self.saving_seconds)}"
         lines = {
             "tokens": f"{self.tokens:,}",
             "steps": f"{self.steps:,}",
             "passes": f"{self.passes:,.3g}" if self.passes < 100 else f"{self.passes:,.0f}",
             "trainable parameters": f"{self.trainable_parameters:,} of {self.parameters:,}",
-            "peak memory": f"{_in_bytes(self.peak_memory)} on {self.device}, in {self.settings.precision}",
-            "disk for checkpoints": f"{_in_bytes(self.disk)}, including the exported model",
-            "expected duration": f"{_in_time(self.seconds)} ({parts})",
+            "peak memory": f"{in_bytes(self.peak_memory)} on {self.device}, in {self.settings.precision}",
+            "disk for checkpoints": f"{in_bytes(self.disk)}, including the exported model",
+            "expected duration": f"{in_time(self.seconds)} ({parts})",
         }
         return "\n".join(
             [*(f"{name:<22}{text}" for name, text in lines.items()), *map("warning: {}".format, self.warnings)]
@@ -310,7 +310,7 @@ def _report(run: Run, has_folder: bool) -> DryRunReport:
         starts = math.ceil(time.seconds / limit)
         remarks.append(f"The run will pause at its time_limit, so you will have to start it {starts:,} times in all.")
     if has_folder and disk > free:
-        remarks.append(f"{place} has only {_in_bytes(free)} free; lower keep, or choose another disk.")
+        remarks.append(f"{place} has only {in_bytes(free)} free; lower keep, or choose another disk.")
     return DryRunReport(
         tokens=round(int(batches.tokens.sum()) * steps / per_pass),
         steps=steps,

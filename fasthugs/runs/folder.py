@@ -122,7 +122,8 @@ def _opening(learn: ObjectiveLearner, config: Config) -> Iterator[str]:
     counts = f"{total:,}" if trained == total else f"{trained:,} of {total:,}"
     sizes = f"{counts} parameters on {train.n:,} rows ({len(train):,} batches an epoch)"
     masking = f", {rate:.0%} masking in training" if (rate := config["train_mlm_probability"]) else ""
-    plan = f"{config['schedule']} schedule, peak lr {config['lr']}{masking}"
+    length = "".join(f"{config[name]:,} {name[:-1]}(s), " for name in ("epochs", "steps") if config[name])
+    plan = f"{length}{config['schedule']} schedule, peak lr {config['lr']}{masking}"
     where = f"{learn.ranks.size} ranks on {learn.device.type}" if learn.ranks.size > 1 else learn.device
     yield f"Training {sizes}; {plan}; {where}, {config['precision']}."
     inherited = inherited_settings(learn.model, learn.objective.command)

@@ -57,8 +57,8 @@ def resolved_settings(
     "`settings` with nothing left open, for a run that has the identity `began`. A search leaves its plot in `folder`."
     fill_batches(learn, settings, began := began or {})
     defaults = {"epochs": 1} | learn.objective.defaults(learn.model, learn.dls)
-    if settings.steps or settings.time_limit:
-        del defaults["epochs"]
+    if settings.has_length:
+        defaults = {name: value for name, value in defaults.items() if name not in ("epochs", "eval_every")}
     if settings.accumulate:
         defaults.pop("accumulate_tokens", None)
     usual = CONTINUED if learn.model.origin.pretrained else FROM_SCRATCH
@@ -162,11 +162,13 @@ class Run:
         return settings.with_defaults(compile=config.get("compile")) if goes_on else settings
 
     def _as_it_began(self) -> RunSettings:
-        "Keep an old run's defaults, and any run's batches in a step, which other ranks have to share out anew."
+        "Keep an old run's defaults, and any run's length and batches in a step, which other ranks share out anew."
         learn, settings, step = self.learn, self.settings, self.step
         config = learn.ranks.lead(lambda: saved_settings(self.folder)) if self.began else {}
         if learn.device.type == "cpu":
             settings = self._computing_as_before(config)
+        if not settings.has_length:
+            settings = settings.with_defaults(**{name: config.get(name) for name in ("epochs", "steps", "eval_every")})
         if migrate.is_old(self.began):
             settings = migrate.as_it_began(learn, settings, self.began, config)
         if step and not (self.began.get("accumulate_tokens") or learn.dls.train.finds_max_tokens):

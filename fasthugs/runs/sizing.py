@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/runs/sizing.ipynb #094f2415
 import math
+from typing import cast
 
 import torch
 
@@ -20,7 +21,7 @@ from ..train.learner import ObjectiveLearner
 from ..train.pace import activations_of_a_token, pays_to_compile
 
 # %% ../../nbs/runs/sizing.ipynb #cfec8956
-_LEAST_STEPS_IN_A_PASS = 500
+_LEAST_STEPS = 500
 _BYTES_FOR_A_WEIGHT, _BYTES_FOR_AN_ACTIVATION, _BYTES_FOR_A_LOGIT = 24, 64, 16 * 0.3
 
 
@@ -30,14 +31,14 @@ def _fitting_tokens(model: WrappedModel, memory: float) -> float:
     return (memory - _BYTES_FOR_A_WEIGHT * weights) / (activations + _BYTES_FOR_A_LOGIT * config.vocab_size)
 
 
-def _filling_tokens(learn: ObjectiveLearner) -> int | None:
+def _filling_tokens(learn: ObjectiveLearner, passes: int = 1) -> int | None:
     train, device, most = learn.dls.train, learn.device, CPU_BATCH
     if device.type == "cuda" and learn.model.encoder and not learn.objective.frozen:
         memory = torch.cuda.get_device_properties(device).total_memory / 2
         most = min(ACCELERATOR_BATCH, _fitting_tokens(learn.model, memory))  # type: ignore[assignment]
     elif device.type != "cpu":
         return None
-    most = min(most, train.pass_tokens / _LEAST_STEPS_IN_A_PASS / learn.ranks.size)
+    most = min(most, passes * train.pass_tokens / _LEAST_STEPS / learn.ranks.size)
     tokens = 1 << int(max(most, 1)).bit_length() - 1
     return tokens if tokens >= max(1.25 * train.pass_tokens / len(train), train.max_seq_len) else None
 
@@ -48,9 +49,10 @@ def fill_batches(learn: ObjectiveLearner, settings: RunSettings, began: Tree) ->
     is_open = isinstance(learn.dls, JobLoaders) and not (options.bs or options.max_tokens or train.max_tokens)
     if not is_open or train.bs != DEFAULT_ROWS or train.is_labelled or not len(train):
         return
+    passes = 1 if settings.has_length else cast(int, learn.objective.defaults(learn.model, learn.dls).get("epochs", 1))
     if began or settings.accumulate or settings.accumulate_tokens:
         tokens = began.get("max_tokens")
-    elif tokens := learn.ranks.lead(lambda: _filling_tokens(learn)):
+    elif tokens := learn.ranks.lead(lambda: _filling_tokens(learn, passes)):
         learn.say(f"Using max_tokens {tokens:,} to fill the device; give bs or max_tokens for another size.")
     for dl in learn.dls.loaders:
         dl.max_tokens = tokens

@@ -30,7 +30,7 @@ from ..model.fast.logits import DeferredLogits
 from ..model.lora import LORA_LR
 from ..model.origin import weights_sample
 from ..model.wrapper import Ensemble, WrappedModel, widened
-from ..options import default_lr, takes
+from ..options import scratch_lr, takes
 from ..text.split import RULE
 from .checking import CheckFastPath
 from .loop import ResumableLearner
@@ -57,7 +57,7 @@ def _training_defaults(model: WrappedModel, objective: Objective, has_own_splitt
     wants_muon = inherited.get("optimizer") == "muon" or not model.origin.pretrained
     suits_muon = wants_muon and not has_own_splitter and len(layer_groups(model)) > 2
     origin, width = model.origin, model.hf_model.config.get_text_config().hidden_size
-    usual_lr = default_lr(origin.pretrained, width, origin.recipe)
+    usual_lr = objective.usual_lr(width) if origin.pretrained else scratch_lr(width, origin.recipe)
     return {
         "opt_func": Muon if suits_muon else AdamW,
         "lr": LORA_LR if model.lora else inherited.get("lr", usual_lr),

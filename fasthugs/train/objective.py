@@ -126,8 +126,12 @@ class Objective(nn.Module):
         should_fall = any(word in self.monitor for word in _BETTER_WHEN_LOWER)
         return -watched if should_fall else watched, -figures.get("valid_loss", math.inf)
 
+    def usual_lr(self, width: int) -> float:
+        "The peak learning rate for a pretrained model of this hidden size."
+        return 5e-5
+
     def defaults(self, model: WrappedModel, dls: DataLoaders) -> dict[str, object]:
-        "Defaults for the settings of `fit_run`. `epochs` is used only if the user gives no steps or time limit."
+        "Defaults for the settings of `fit_run`. `epochs` and `eval_every` are used only if the user gives no length."
         return {}
 
     def identity(self) -> dict[str, object]:

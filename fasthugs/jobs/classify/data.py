@@ -7,8 +7,10 @@ __all__ = ['LabelledStore', 'LabelledDL', 'ClassifierDataLoaders']
 
 # %% ../../../nbs/jobs/classify/data.ipynb #2cb202be
 import hashlib
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -28,11 +30,13 @@ from ...hub import notes_in
 from .labels import Example, Labels, read_examples
 from .options import ClassifierOptions
 from ..fine_tuning import LabelledLoaders, SupervisedDL
+from ..learner import Tally
 from ...text.reading.columns import OneOf
-from ...text.reading.documents import Document
+from ...text.reading.documents import Document, texts_of
 from ...text.storage.store import MemoryStore, encoded_batches
 from ...text.vocabulary.tokenizing import Ragged
 from ...text.vocabulary.vocab import Vocab, digest
+from ...text.vocabulary.words import word_edges
 
 # %% ../../../nbs/jobs/classify/data.ipynb #4c2d5396
 class LabelledStore(MemoryStore):
@@ -76,22 +80,59 @@ def plot_top_losses(x: ShownTexts, y: list, samples: L, outs: L, raws: Tensor, l
     display_table(table.assign(loss=losses.numpy()))
 
 # %% ../../../nbs/jobs/classify/data.ipynb #b7b5ade3
+def _examples(documents: Sequence[Document], labels: Sequence[object]) -> list[Example]:
+    written = (label if isinstance(label, list) else str(label) for label in labels)
+    return [Example(*pair, f"row {row}") for row, pair in enumerate(zip(documents, written))]
+
+
 class LabelledDL(SupervisedDL):
     "Batches `(x, y)`: padded ids, and class numbers `[rows]` or floats `[rows, outputs]`."
 
     cuts_short, kept_as = True, "labels"
     labels: Labels
 
-    @property
-    def items(self) -> list[Example]:
+    items = property(lambda self: self.records())  # fastai's name
+
+    def records(self) -> list[Example]:
         "Each row's document and label, in a form that `test_dl` accepts."
-        labels = (label if isinstance(label, list) else str(label) for label in self.labels.decode(self.answers()))
-        return [Example(*pair, f"row {row}") for row, pair in enumerate(zip(self.documents(), labels))]
+        return _examples(self.documents(), self.labels.decode(self.answers()))
 
     def answers(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         "The answers of `rows`, by default all."
         [(store, documents)] = self.plan.parts
         return store.answers[documents[rows]]
+
+    targets = answers
+
+    def owners(self) -> np.ndarray:
+        return np.arange(self.n)
+
+    def features(self) -> list[list[str]]:
+        "The words of each text. Those of a pair's second text count apart."
+        sides = (texts_of(document) or [" ".join(map(str, document))] for document in self.documents())
+        return [
+            [f"{at} {text[a:b].lower()}" for at, text in enumerate(own) for a, b in word_edges(text)] for own in sides
+        ]
+
+    def scores(self, guesses: np.ndarray) -> dict[str, Tally]:
+        "The accuracy and macro-F1 of `guesses`, or for numbers their absolute error."
+        answers, texts = self.answers(), self.owners()
+        if self.labels.kind == "number":
+            return {"absolute_error": Tally("loss", abs(guesses - answers)[:, 0], 1, texts)}
+        is_right = (guesses == answers).reshape(self.n, -1).all(1)
+        if self.labels.kind == "class":
+            owners, classes, hits = np.tile(texts, 2), np.concatenate([answers, guesses]), np.tile(is_right, 2)
+        else:
+            owners, classes = np.hstack([answers.nonzero(), guesses.nonzero()])
+            hits = guesses[owners, classes] == answers[owners, classes]
+        return {"accuracy": Tally("share", is_right, 1, texts), "macro_f1": Tally("share", hits, 1, owners, classes)}
+
+    def merit(self, guesses: np.ndarray) -> tuple[str, Tally]:
+        "For numbers, the share of their variance that `guesses` explain."
+        if self.labels.kind != "number":
+            return super().merit(guesses)
+        answers = self.answers()[:, 0].astype(float)
+        return "r2", Tally("score", 1 - (guesses[:, 0] - answers) ** 2 / (answers.var() or 1e-12), 1, self.owners())
 
     @property
     def is_cut(self) -> np.ndarray:
@@ -143,6 +184,12 @@ class LabelledDL(SupervisedDL):
         return display_table(frame) if show else frame
 
 # %% ../../../nbs/jobs/classify/data.ipynb #50aff8aa
+_WORD, _FEWEST_WORDS = (
+    re.compile(r"[\u2e80-\u9fff]\s*|[^\s\u2e80-\u9fff]+\s*"),
+    20,
+)  # or a Chinese or Japanese character
+
+
 class ClassifierDataLoaders(LabelledLoaders):
     "Loaders of labelled texts or pairs."
 
@@ -153,6 +200,22 @@ class ClassifierDataLoaders(LabelledLoaders):
     def _read(source: Any, options: ClassifierOptions) -> list[Example]:
         are_read = isinstance(source, list | L) and len(source) and isinstance(source[0], Example)
         return list(source) if are_read else read_examples(source, options)
+
+    def blank_records(self, documents: Iterable[Document]) -> list[Example]:
+        label = self.train.records()[0].label
+        return [Example(document, label, "an unlabelled text") for document in documents]
+
+    def answered(self, dl: LabelledDL, outputs: np.ndarray) -> list[Example]:
+        kind = dl.labels.kind
+        guesses = outputs.argmax(1) if kind == "class" else outputs > 0.5 if kind == "multi" else outputs
+        return _examples(dl.documents(), dl.labels.decode(guesses))
+
+    def varied(self, record: Example, generator: np.random.Generator) -> Example:
+        "A long text loses a random share of its words, down to about 20. The two texts of a pair need each other."
+        if not isinstance(text := record.document, str) or len(words := _WORD.findall(text)) <= _FEWEST_WORDS:
+            return record
+        kept = generator.random(len(words)) < (_FEWEST_WORDS / len(words)) ** generator.random() ** 0.5
+        return record._replace(document="".join(compress(words, kept)) or text)
 
     @classmethod
     def remembered(cls, config: PretrainedConfig, given: Keywords) -> Keywords:

@@ -29,7 +29,7 @@ from ...hub import StockModel
 from .data import ClassifierDataLoaders, LabelledDL, LabelledStore
 from .labels import Labels
 from ..fine_tuning import FineTuning, LabelledLearner, TopK, texts_as_source
-from ..learner import Job, Tally
+from ..learner import Job
 from ...model.families import Family
 from ...model.fast.attention import Targets
 from ...model.fast.encoders import FastPath
@@ -220,10 +220,9 @@ class ClassifierLearner(LabelledLearner):
         table = self._answers(dl).assign(label=dl.labels.decode(self._decoded(outputs).numpy()))
         return table.assign(probability=outputs.amax(1).numpy()) if dl.labels.kind == "class" else table
 
-    def _predicted(self, dl: LabelledDL, top_k: TopK) -> dict[str, Any]:
+    def _predicted(self, dl: LabelledDL, outputs: Tensor, top_k: TopK) -> dict[str, Any]:
         labels = self.objective.labels
         check_counts(top_k=(top_k := (5 if len(labels.names) > 1000 else None) if top_k == "auto" else top_k))
-        outputs = self._outputs(dl) if dl.n else torch.empty(0, len(labels.names))
         probabilities = {} if labels.kind == "number" else _probability_columns(labels.names, outputs, top_k)
         return {"label": labels.decode(self._decoded(outputs).numpy()), **probabilities, "cut": dl.is_cut}
 
@@ -239,7 +238,8 @@ class ClassifierLearner(LabelledLearner):
             shape = (len(documents),) if labels.kind == "class" else (len(documents), len(labels.names))
             unknown = np.zeros(shape, np.int64 if labels.kind == "class" else np.float32)
             store = LabelledStore(documents, unknown, self.model.vocab)
-            predicted = self._predicted(self._loader_to_predict(store), top_k)
+            dl = self._loader_to_predict(store)
+            predicted = self._predicted(dl, self._outputs(dl) if dl.n else torch.empty(0, len(labels.names)), top_k)
             if len(store) == len(documents):
                 yield pd.DataFrame(text_columns(documents) | predicted)
             else:  # an empty text has no prediction
@@ -248,27 +248,14 @@ class ClassifierLearner(LabelledLearner):
 
     def results(self, dl: LabelledDL | None = None, top_k: TopK = None) -> pd.DataFrame:
         "Like `predict` for the validation set, or the labelled loader `dl`, with the right `answer` beside each text."
-        dl = self._loader(1, dl)
-        return self._answers(dl).join(pd.DataFrame(self._predicted(dl, top_k)))
+        return self.results_of(dl := self._loader(1, dl), self._outputs(dl), top_k)
+
+    def results_of(self, dl: LabelledDL, outputs: Tensor, top_k: TopK) -> pd.DataFrame:
+        return self._answers(dl).join(pd.DataFrame(self._predicted(dl, outputs, top_k)))
 
     def show_results(self, dl: LabelledDL | None = None, max_n: int = 6) -> None:
         "Show the first of `results`."
         display_table(self.results(dl, 3 if len(self.objective.labels.names) > 20 else None).head(max_n))
-
-    def tallies(self, dl: LabelledDL) -> dict[str, Tally]:
-        "The loss on `dl` by text, with the accuracy and macro-F1, or for numbers with the absolute error."
-        _, answers, guesses, losses = map(Tensor.numpy, self.get_preds(dl=dl, with_decoded=True, with_loss=True))
-        loss = Tally("loss", losses, 1, texts := np.arange(dl.n))
-        if dl.labels.kind == "number":
-            return {"loss": loss, "absolute_error": Tally("loss", abs(guesses - answers)[:, 0], 1, texts)}
-        is_right = (guesses == answers).reshape(dl.n, -1).all(1)
-        if dl.labels.kind == "class":
-            owners, classes, hits = np.tile(texts, 2), np.concatenate([answers, guesses]), np.tile(is_right, 2)
-        else:
-            owners, classes = np.hstack([answers.nonzero(), guesses.nonzero()])
-            hits = guesses[owners, classes] == answers[owners, classes]
-        f1 = Tally("share", hits, 1, owners, classes)
-        return {"loss": loss, "accuracy": Tally("share", is_right, 1, texts), "macro_f1": f1}
 
 
 classifier_learner = ClassifierLearner.build

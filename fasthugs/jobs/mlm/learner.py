@@ -18,7 +18,7 @@ from fastai.data.load import DataLoader
 from fasttransform import Pipeline
 from torch import Tensor
 
-from ...data.corpus import Corpus
+from ...data.corpus import Chosen
 from ...data.dataloaders import pop_hub, row_documents
 from ...data.display import MaskedRows, shown
 from ...data.loader import ShuffledSortedDL, masker_of, own_loader
@@ -36,7 +36,6 @@ from ...model.loading import ModelSource
 from ...options import RECIPES, check_counts, check_whole, names, takes
 from ...text.options import ReadOptions, SplitOptions
 from ...text.randomness import derive
-from ...text.split import Parts
 from ...text.vocabulary.tokenizing import Ragged
 from ...train.learner import GatherByTarget
 from ...train.metrics import MLMLoss, target_losses
@@ -66,16 +65,6 @@ class _SumsByRow(GatherByTarget):
         np.add.at(self.sums, rows, np.stack([losses, hits, np.ones_like(losses)], 1))
 
 # %% ../../../nbs/jobs/mlm/learner.ipynb #d91e5d28
-class _Chosen(Corpus):
-    "Some documents of one store, masked as a validation set is."
-
-    parts: Parts = []
-
-    def __init__(self, store: Store, numbers: np.ndarray, tfms: Pipeline) -> None:
-        super().__init__([], tfms, 1)
-        self.parts = [(store, numbers)]
-
-
 def _mean_losses(learn: Any, dl: ShuffledSortedDL, store: Store, numbers: np.ndarray, min_targets: int) -> np.ndarray:
     tfms = Pipeline([dl.stages.tokenizer, dl.stages.framer, *dl.stages.on_rows])
     (totals, targets), wanting = np.zeros((2, len(numbers))), np.arange(len(numbers))
@@ -83,7 +72,7 @@ def _mean_losses(learn: Any, dl: ShuffledSortedDL, store: Store, numbers: np.nda
         if not len(wanting):
             break
         seed = derive(dl.seed, "top losses", draw) if draw else dl.seed  # the first has the masks of `validate`
-        loss = learn.tallies(dl.new(_Chosen(store, numbers[wanting], tfms), shuffle=False, join=False, seed=seed))[
+        loss = learn.tallies(dl.new(Chosen(store, numbers[wanting], tfms), shuffle=False, join=False, seed=seed))[
             "loss"
         ]
         np.add.at(totals, wanting[loss.documents], loss.parts)

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/jobs/mlm/objective.ipynb #a9e7aeea
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -34,7 +35,7 @@ from ...model.loading import load_with_head
 from ...model.origin import LOADING, Origin, hash_of_weights, start_at_frequencies
 from ...model.presets import CPU_BATCH, PRESETS, preset_named
 from ...model.wrapper import Ensemble, WrappedModel
-from ...options import RECIPES, check_range
+from ...options import RECIPES, check_range, lr_for_width
 from ...text.vocabulary.editing import ids_before_trimming
 from ...text.vocabulary.vocab import Vocab
 from ...train.metrics import TargetAccuracy, TargetPerplexity
@@ -91,6 +92,7 @@ def start_from_neighbours(hf_model: StockModel, ids: np.ndarray) -> None:
 
 # %% ../../../nbs/jobs/mlm/objective.ipynb #93e087d6
 _MOST_COUNTED = 16_000_000
+_LEAST_TOKENS, _MOST_PASSES = 4_000_000, 20
 
 
 class MaskedModelling(Objective):
@@ -116,10 +118,15 @@ class MaskedModelling(Objective):
     def metrics(self) -> list[Metric]:
         return [TargetAccuracy(), TargetPerplexity()]
 
+    def usual_lr(self, width: int) -> float:
+        return lr_for_width(width, 1.5e-3, 1.1)
+
     def defaults(self, model: WrappedModel, dls: DataLoaders) -> dict[str, object]:
         is_open = dls.train.masker and isinstance(dls.train.masker.options.mlm_probability, DefaultRate)
         rate = inherited_settings(model, self.command).get("train_mlm_probability") if model.origin.pretrained else 0.3
         defaults: dict[str, object] = {"train_mlm_probability": rate} if is_open and rate else {}
+        if model.origin.pretrained:
+            return defaults | {"epochs": min(math.ceil(_LEAST_TOKENS / max(dls.train.pass_tokens, 1)), _MOST_PASSES)}
         if model.origin.recipe != 2:
             return defaults
         is_usual_batch = dls.train.max_tokens == CPU_BATCH  # any other size was chosen, and is left to be the step

@@ -9,7 +9,7 @@ __all__ = ['TaggerDataLoaders']
 import hashlib
 import zlib
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
@@ -25,18 +25,20 @@ from ...data.masking import IGNORE
 from ...data.options import BatchOptions, Keywords
 from ...hub import notes_in
 from ..fine_tuning import LabelledLoaders, SupervisedDL
+from ..learner import Tally
 from .options import TaggerOptions, TagOptions
 from .reading import cells_by_place, is_tagged_data, read_sentences
-from .tags import Entity, Sentence, Tags
+from .tags import OUTSIDE, Entity, Sentence, Tags, parsed
 from ...text.options import Column, ReadOptions
-from ...text.reading.documents import Document
+from ...text.reading.documents import Document, texts_of
 from ...text.reading.files import find_files
-from ...text.reading.sources import Paths, Source, Texts, matches_in
+from ...text.reading.formats import start_of
+from ...text.reading.sources import Paths, Source, Texts, matches_in, paths_in
 from ...text.split import held_out_part, parts_of
 from ...text.storage.store import MemoryStore
 from ...text.vocabulary.tokenizing import Ragged
 from ...text.vocabulary.vocab import Vocab, digest
-from ...text.vocabulary.words import joined_spans, token_ends
+from ...text.vocabulary.words import joined_spans, token_ends, word_edges
 
 # %% ../../../nbs/jobs/tag/data.ipynb #0dcbc29b
 def _first_pieces(text: str, spans: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -153,6 +155,19 @@ def sentence_lines(words: list[str], answers: list[Entity], guesses: list[Entity
     return {"answer": _marked(words, answers, guesses), "guess": _marked(words, guesses, answers)}
 
 # %% ../../../nbs/jobs/tag/data.ipynb #ce6bec9e
+def _word_features(words: Sequence[str]) -> Iterator[list[str]]:
+    "For a linear baseline: each word, its ending, its kind of letters, and its neighbours."
+    plain = ["", *map(str.lower, words), ""]
+    for word, before, own, after in zip(words, plain, plain[1:], plain[2:]):
+        yield [
+            f"={own}",
+            f"-{own[-3:]}",
+            f"#{word.istitle(), word.isupper(), word.isalpha()}",
+            f"<{before}",
+            f">{after}",
+        ]
+
+
 class TaggedDL(SupervisedDL):
     "Batches `(x, y)`: padded ids, and the id of each word's tag at its first piece."
 
@@ -180,6 +195,27 @@ class TaggedDL(SupervisedDL):
 
     def sentences(self) -> list[Sentence]:
         return [self.store.sentences[number] for number in self.sentence_numbers]
+
+    records = sentences
+
+    def targets(self) -> np.ndarray:
+        return self.store.answers[self.words_in(np.arange(self.n))]
+
+    def owners(self) -> np.ndarray:
+        return np.arange(self.document_count).repeat(np.diff(self.store.word_offsets)[self.sentence_numbers])
+
+    def features(self) -> list[list[str]]:
+        return [own for sentence in self.sentences() for own in _word_features(sentence.words)]
+
+    def scores(self, guesses: np.ndarray) -> dict[str, Tally]:
+        "The accuracy of `guesses`, and if the tags mark entities, their precision, recall and F1."
+        by_word = {"accuracy": Tally("share", guesses == self.targets(), 1, self.owners())}
+        if not self.tags.mark_entities:
+            return by_word
+        pairs, sentences = zip(self.answers(), self.entities(guesses)), np.arange(self.document_count)
+        right, said, true = np.array([(len({*own} & {*found}), len(found), len(own)) for own, found in pairs]).T
+        ratios = {"precision": (right, said), "recall": (right, true), "f1": (2 * right, said + true)}
+        return by_word | {name: Tally("share", *ratio, sentences, if_empty=0.0) for name, ratio in ratios.items()}
 
     def answers(self) -> list[list[Entity]]:
         "The true entities of each sentence."
@@ -219,6 +255,13 @@ class TaggedDL(SupervisedDL):
         return shown(Display(rows), show)
 
 # %% ../../../nbs/jobs/tag/data.ipynb #7d8f1ab0
+def _sentences_of(words: list[str], longest: int) -> Iterator[list[str]]:
+    "`words` as they are, or if there are more than `longest`, cut after each full stop and to that length."
+    stops = [at for at, word in enumerate(words, 1) if word in ".!?。！？।؟"] if len(words) > longest else []
+    for start, end in pairwise([0, *stops, len(words)]):
+        yield from (words[at : min(at + longest, end)] for at in range(start, end, longest))
+
+
 class TaggerDataLoaders(LabelledLoaders):
     "Loaders of sentences with a tag for each word. A source may also be an iterable of `(words, tags)`."
 
@@ -237,6 +280,32 @@ class TaggerDataLoaders(LabelledLoaders):
         source = held_out_part(source, "test", self._find)
         cells = {} if column is None else cells_by_place(source, self.options, column)
         return ((" ".join(one.words), cells.get(one.place(0))) for one in self._read(source, self.options))
+
+    def unlabelled(self, source: object, **changes: Any) -> Iterator[Document]:
+        "Running text, or the sentences of files with a word on each line, whose tags are ignored if they have any."
+        paths = paths_in(source)
+        if paths is None:
+            yield from super().unlabelled(source)
+        for file in self._find(paths or ()):
+            lines = start_of(file).splitlines()[:500]
+            words = [line.split() for line in lines if line.strip()]
+            if sum(1 < len(own) < 6 and bool(own[-1] == OUTSIDE or parsed(own[-1])) for own in words) > 0.9 * len(
+                words
+            ):
+                yield from (" ".join(one.words) for one in self._read(Paths([file]), self.options))
+            else:
+                is_by_word = len(words) < len(lines) and all(len(own) == 1 and len(own[0]) < 40 for own in words)
+                yield from super().unlabelled(Paths([file]), unit="paragraph" if is_by_word else "line")
+
+    def blank_records(self, documents: Iterable[Document]) -> list[Sentence]:
+        "The sentences of `documents`, none longer than the tagged ones."
+        longest, tag = max(len(one.words) for one in self.train.sentences()), self.train.tags.names[0]
+        texts = ([text[a:b] for a, b in word_edges(text)] for one in documents for text in texts_of(one))
+        return [Sentence(own, [tag] * len(own)) for words in texts for own in _sentences_of(words, longest)]
+
+    def answered(self, dl: TaggedDL, outputs: np.ndarray) -> list[Sentence]:
+        tags = dl.by_sentence(np.array(dl.tags.names, object)[outputs.argmax(1)])
+        return [Sentence(sentence.words, own.tolist()) for sentence, own in zip(dl.sentences(), tags)]
 
     @classmethod
     def running_text(cls, tagged: Source, reading: ReadOptions, columns: Keywords) -> Texts:

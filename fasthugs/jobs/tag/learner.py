@@ -24,7 +24,7 @@ from ...data.masking import IGNORE
 from ...errors import FasthugsError
 from ...hub import StockModel
 from ..fine_tuning import FineTuning, LabelledLearner, TopK, texts_as_source
-from ..learner import Job, Tally
+from ..learner import Job
 from .data import TaggedDL, TaggerDataLoaders, WordStore, sentence_lines
 from .tags import ALL_TYPES, OUTSIDE, Entity, Tags, entity_scores
 from ...model.families import Family
@@ -221,6 +221,9 @@ class TaggerLearner(LabelledLearner):
         "Each word of the validation set or of `dl`, with the right `answer` and the predicted `tag`."
         return self._table(dl := self._loader(1, dl), self.get_preds(dl=dl)[0])
 
+    def results_of(self, dl: TaggedDL, outputs: Tensor, top_k: TopK) -> pd.DataFrame:
+        return self._table(dl, outputs)
+
     def report(self, dl: TaggedDL | None = None) -> pd.DataFrame:
         "Precision, recall, F1 and the number of true entities on the validation set or `dl`, by type and for all."
         return entity_scores((dl := self._loader(1, dl)).answers(), self._guesses(dl))
@@ -231,19 +234,6 @@ class TaggerLearner(LabelledLearner):
         rows = zip((sentence.words for sentence in dl.sentences()), dl.answers(), self._guesses(dl))
         first = sorted(rows, key=lambda row: not (row[1] or row[2]))[:max_n]
         return shown(Display([sentence_lines(*row) for row in first]), show)
-
-    def tallies(self, dl: TaggedDL) -> dict[str, Tally]:
-        "The loss and the accuracy on `dl` by sentence, and if the tags mark entities, their precision, recall and F1."
-        _, answers, guesses, losses = map(Tensor.numpy, self.get_preds(dl=dl, with_decoded=True, with_loss=True))
-        sentences = np.arange(dl.document_count)
-        owners = sentences.repeat([len(sentence.words) for sentence in dl.sentences()])
-        by_word = {"loss": Tally("loss", losses, 1, owners), "accuracy": Tally("share", guesses == answers, 1, owners)}
-        if not dl.tags.mark_entities:
-            return by_word
-        pairs = zip(dl.answers(), dl.entities(guesses))
-        right, said, true = np.array([(len({*own} & {*found}), len(found), len(own)) for own, found in pairs]).T
-        ratios = {"precision": (right, said), "recall": (right, true), "f1": (2 * right, said + true)}
-        return by_word | {name: Tally("share", *ratio, sentences, if_empty=0.0) for name, ratio in ratios.items()}
 
 
 tagger_learner = TaggerLearner.build
