@@ -9,7 +9,7 @@ __all__ = ['STUDENT_ROWS', 'new_texts', 'pool_of', 'taught']
 import heapq
 import math
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, chain, compress, cycle, islice
+from itertools import accumulate, compress, cycle, islice
 
 import numpy as np
 from sklearn.decomposition import TruncatedSVD
@@ -60,20 +60,21 @@ def _aligned(probabilities: np.ndarray, answers: np.ndarray) -> np.ndarray:
         scaled /= scaled.sum(1, keepdims=True)
     return scaled
 
-# %% ../../nbs/evaluate/self_training.ipynb #dafa476e
-_TOPICS, _WEIGHT_OF_TOPICS = 50, 0.6
+# %% ../../nbs/evaluate/self_training.ipynb #ef258872
+_TOPICS = 50
 
 
-def _with_topics(probabilities: np.ndarray, train: SupervisedDL, pool: SupervisedDL) -> np.ndarray:
-    answers = train.targets()
-    is_by_text = len(answers) == train.document_count and answers.min() < answers.max()
-    if not is_by_text or len({*chain(*(features := [*train.features(), *pool.features()]))}) <= _TOPICS:
+def _with_linear_teacher(probabilities: np.ndarray, train: SupervisedDL, pool: SupervisedDL) -> np.ndarray:
+    answers, features = train.targets(), [*train.features(), *pool.features()]
+    if answers.min() == answers.max() or not any(features):
         return probabilities
-    weights = TfidfVectorizer(analyzer=list, sublinear_tf=True, max_features=20_000).fit_transform(features)
-    topics = normalize(TruncatedSVD(_TOPICS, random_state=0).fit_transform(weights))
-    model, mixed = LogisticRegression(C=5, max_iter=1000), probabilities * (1 - _WEIGHT_OF_TOPICS)
-    model.fit(topics[: len(answers)], answers)
-    mixed[:, model.classes_] += _WEIGHT_OF_TOPICS * model.predict_proba(topics[len(answers) :])
+    is_by_text, weights = len(answers) == train.document_count, TfidfVectorizer(analyzer=list, sublinear_tf=True)
+    table = weights.fit(features if is_by_text else features[: len(answers)]).transform(features)
+    if is_by_text and min(table.shape) > _TOPICS:
+        table = normalize(TruncatedSVD(_TOPICS, random_state=0).fit_transform(table))
+    model = LogisticRegression(C=5 if is_by_text else 100, max_iter=1000).fit(table[: len(answers)], answers)
+    mixed = probabilities / 2
+    mixed[:, model.classes_] += model.predict_proba(table[len(answers) :]) / 2
     return mixed
 
 # %% ../../nbs/evaluate/self_training.ipynb #f5be6fa4
@@ -81,10 +82,14 @@ def taught(dls: LabelledLoaders, pool: SupervisedDL, outputs: Iterable[np.ndarra
     "`dls` with a training set that also has `pool`, labelled by the mean of the teachers' `outputs`."
     train, mean = dls.train, np.mean(list(outputs), 0)
     answers, labelled = train.targets(), train.records()
-    guessed = dls.answered(pool, _aligned(_with_topics(mean, train, pool), answers) if answers.ndim == 1 else mean)
+    guessed = dls.answered(
+        pool, _aligned(_with_linear_teacher(mean, train, pool), answers) if answers.ndim == 1 else mean
+    )
     repeated = labelled * max(2, math.ceil(STUDENT_ROWS / 6 / len(labelled)) - 1)
     generator = np.random.default_rng(derive(train.seed, "student"))
     varied = [dls.varied(record, generator) for record in (*repeated, *islice(cycle(guessed), STUDENT_ROWS))]
     store = dls.store_of([*labelled, *varied])
-    size = {} if dls.options.bs or dls.options.max_tokens else {"bs": 2 * train.bs}
+    tokens = max(2 * train.bs * len(store.tokens) // len(store), train.max_seq_len)  # which a tagger sorts by length
+    doubled = {"bs": 2 * train.bs} if train.sorts_when_shuffled else {"max_tokens": tokens}
+    size = {} if dls.options.bs or dls.options.max_tokens else doubled
     return with_loaders(dls, [train.over(store, np.arange(len(store)), **size), *dls.loaders[1:]])

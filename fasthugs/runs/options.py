@@ -93,7 +93,7 @@ class RunSettings(ProbeOptions):
     eval_every: int | None = option(None, "steps between validations (default: each epoch)")
     patience: int | None = option(None, "stop after this many validations without improvement")
     restore_best: bool | None = option(
-        None, "end with the weights that validated best (default: yes; for labels, only with a test set)"
+        None, "end with the weights that validated best (default: yes; for labels, with a test set and 200 to validate)"
     )
     save_every: int | None = option(None, "steps between checkpoints")
     save_minutes: float | None = option(10.0, "minutes between checkpoints")

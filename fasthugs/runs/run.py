@@ -16,6 +16,7 @@ from fastai.callback.core import Callback
 from fastai.callback.progress import ProgressCallback
 from fastai.callback.schedule import LRFinder, ParamScheduler
 from fastai.callback.tracker import ReduceLROnPlateau
+from fastai.data.core import DataLoaders
 from fastcore.foundation import L
 
 from .. import migrate
@@ -51,6 +52,14 @@ from ..train.state import Callbacks, TrainingState, overriding, seeded
 from ..train.stepping import SafeStep, TokenAccumulation
 
 # %% ../../nbs/runs/run.ipynb #bf5ce4b0
+_ENOUGH_TO_CHOOSE = 200
+
+
+def _can_choose(dls: DataLoaders) -> bool:
+    "Few labels would pick weights by chance, and a score from those that picked them would flatter."
+    return bool(dls.loaders[2:]) and dls.valid.document_count >= _ENOUGH_TO_CHOOSE
+
+
 def resolved_settings(
     learn: ObjectiveLearner, settings: RunSettings, began: Tree | None = None, folder: Path | None = None
 ) -> RunSettings:
@@ -65,8 +74,7 @@ def resolved_settings(
     inherited = inherited_settings(learn.model, learn.objective.command)
     settings = settings.with_defaults(**defaults).with_defaults(
         accumulate=1,
-        # A score from the texts that chose the weights would flatter them.
-        restore_best=bool(settings.patience or not learn.dls.train.is_labelled or learn.dls.loaders[2:]),
+        restore_best=bool(settings.patience or not learn.dls.train.is_labelled or _can_choose(learn.dls)),
         lr=learn.lr,
         wd=learn.wd,
         label_smoothing=getattr(learn.loss_func, "label_smoothing", None),

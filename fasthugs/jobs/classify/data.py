@@ -149,7 +149,7 @@ class LabelledDL(SupervisedDL):
         share = self.is_cut.mean()
         return (
             [f"{share:.1%} of the texts have more than {self.max_seq_len} tokens, and lose their ends."]
-            if share
+            if share >= 0.0005
             else []
         )
 
