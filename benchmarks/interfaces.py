@@ -28,16 +28,16 @@ INTERFACES = {
     ),
     "prepare data.csv --model M --out store": lambda M: lm.prepare("data.csv", M, "store"),
     "inspect data.csv --model M": None,
-    "pretrain data.csv --model M --out run": lambda M: lm.mlm_learner(
+    "pretrain data.csv --model M --epochs 1 --out run": lambda M: lm.mlm_learner(
         lm.MLMDataLoaders.from_files("data.csv", M)
-    ).pretrain("run"),
+    ).pretrain("run", epochs=1),
     "evaluate M data.csv": lambda M: lm.evaluate(M, "data.csv", intervals=True),
     "probe M --retrieval data.csv": lambda M: lm.probe(M, retrieval="data.csv"),
     "compare run": lambda M: lm.compare_runs(["run"]),
-    "classify data.csv --model M --epochs 1 --out clf": lambda M: lm.classifier_learner(
+    "classify data.csv --model M --epochs 1 --folds 1 --out clf": lambda M: lm.classifier_learner(
         lm.ClassifierDataLoaders.from_files("data.csv", M)
     ).fit_run("clf", epochs=1),
-    "tag data.conll --model M --epochs 1 --out ner": lambda M: lm.tagger_learner(
+    "tag data.conll --model M --epochs 1 --folds 1 --out ner": lambda M: lm.tagger_learner(
         lm.TaggerDataLoaders.from_files("data.conll", M)
     ).fit_run("ner", epochs=1),
     "predict clf data.csv --out out.csv": lambda M: (

@@ -21,6 +21,7 @@ website:
         text: Overview
       - section: Manual
         contents:
+          - docs/few-labels.md
           - docs/text.md
           - docs/adapt.md
           - docs/new-language.md
@@ -33,6 +34,7 @@ website:
           - docs/hand-off.md
       - section: Tutorials
         contents:
+          - tutorials/few_labels.ipynb
           - tutorials/adapt.ipynb
           - tutorials/new_language.ipynb
           - tutorials/mid_level.ipynb
@@ -95,8 +97,10 @@ website:
                jobs/tag/tags.ipynb]
           - section: evaluate
             contents:
-              [evaluate/doctor.ipynb, evaluate/figures.ipynb, evaluate/intervals.ipynb, evaluate/losses.ipynb,
-               evaluate/probe.ipynb, evaluate/runs.ipynb, evaluate/seeds.ipynb, evaluate/table.ipynb]
+              [evaluate/baselines.ipynb, evaluate/comparison.ipynb, evaluate/doctor.ipynb, evaluate/figures.ipynb,
+               evaluate/folds.ipynb, evaluate/intervals.ipynb, evaluate/losses.ipynb, evaluate/pricing.ipynb,
+               evaluate/probe.ipynb, evaluate/runs.ipynb, evaluate/seeds.ipynb, evaluate/self_training.ipynb,
+               evaluate/table.ipynb, evaluate/trials.ipynb, evaluate/verdict.ipynb]
           - section: surgery
             contents:
               [surgery/grafting.ipynb, surgery/resizing.ipynb, surgery/shrink.ipynb, surgery/transplant.ipynb]

@@ -8,10 +8,11 @@ import warnings
 
 import torch
 from fastai.metrics import accuracy
-from helpers import TAGGED, TEXTS, UNSEEN, At, Watch, tiny_classifier, tiny_learner, tiny_tagger, weights
+from helpers import LABELLED, TAGGED, TEXTS, UNSEEN, At, Watch, tiny_classifier, tiny_learner, tiny_tagger, weights
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from fasthugs.lm import Callback, CSVLogger, EarlyStoppingCallback, FasthugsError, SaveModelCallback
+from fasthugs.lm import Callback, CSVLogger, EarlyStoppingCallback, FasthugsError, SaveModelCallback, best_classifier
+from fasthugs.train.placement import current_ranks
 
 # With bs=16 an epoch has an odd number of batches, so that a rank is left without one.
 TWINS = {
@@ -125,6 +126,11 @@ def main(tok):
     found["classifiers"] = classifiers(tok, ranks=2)
     found["watching"] = watching(tok, ranks=2)
     found["tagger"] = tagger(tok, ranks=2)
+    start = tiny_learner(tok).save_pretrained("start-of-best")
+    learn_from = {"unlabelled": UNSEEN, "folds": 2, "steps": 2, "adapt_steps": 2, "max_seq_len": 16}
+    current_ranks().total(0)  # until the model is written
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        found["best"] = vars(best_classifier(start, LABELLED, "best", **learn_from))
     learn = tiny_learner(tok)
     learn.fit_one_cycle(1, 1e-2)
     found["fit"] = (weights(learn), list(learn.recorder.values[0]))

@@ -36,6 +36,8 @@ SMALLER = {
     r"(--epochs |\bepochs=|fit_one_cycle\()\d+": r"\g<1>1",
     r'(--time-limit |time_limit=")\w+': r"\g<1>4s",
     r'(--model |")(mini|small|base)(?![\w./-])': r"\g<1>tiny",
+    r"--unlabelled \S+": r"\g<0> --steps 2 --adapt-steps 2 --folds 2",
+    r'unlabelled="\S+"': r"\g<0>, steps=2, adapt_steps=2, folds=2",
     r"fasthugs demo\b": "fasthugs demo --steps 2",
 }
 

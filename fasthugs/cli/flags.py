@@ -97,18 +97,19 @@ def read_value(kind: object, value: object) -> object:
 
 # %% ../../nbs/cli/flags.ipynb #a3e7892e
 _HEADINGS = {
-    "main options": "model out unlabelled dry_run text_col label_col epochs steps time_limit lr bs max_seq_len config",
+    "main options": "model out dry_run unlabelled text_col label_col epochs steps time_limit lr bs max_tokens "
+    "max_seq_len config",
     "validation": "valid valid_pct test test_pct parts watch eval_every patience restore_best valid_seed allow_overlap",
     "probes at each validation": "pairs good_col bad_col within_word retrieval query_col cloze answer_col",
     "a dataset from the Hugging Face Hub": "dataset dataset_config split valid_split test_split first dataset_revision",
     "reading the data": "pair_col label_kind label_sep sentence_col tag_names unit encoding file_format header "
     "quotes skip_broken dedupe weights join cache_dir",
     "a new model or tokenizer": "scratch tokenizer vocab_size recipe plain_encoder",
-    "optimizing": "max_tokens accumulate accumulate_tokens schedule warmup wd optimizer clip label_smoothing prune",
+    "optimizing": "accumulate accumulate_tokens schedule warmup wd optimizer clip label_smoothing prune",
     "masking": "mlm_probability train_mlm_probability strategy mask_token_prob random_token_prob",
     "distilling": "teacher teacher_weight teacher_temperature",
     "seeds and comparisons": "seed seeds members folds adapt_steps",
-    "logs and checkpoints": "report_to tensorboard train_metrics save_every save_minutes keep overwrite",
+    "logs and checkpoints": "report_to tensorboard train_metrics save_every save_minutes keep overwrite top_k",
     "device, memory and speed": "device precision lora gradient_checkpointing compile fast hogwild num_workers",
     "models from the Hugging Face Hub": "revision token trust_remote_code",
 }

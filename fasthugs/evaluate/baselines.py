@@ -6,12 +6,14 @@
 __all__ = ['MAJORITY', 'TF_IDF', 'BASELINES', 'majority_guesses', 'tf_idf_guesses']
 
 # %% ../../nbs/evaluate/baselines.ipynb #c6015876
+import warnings
 from collections.abc import Callable
 
 import numpy as np
 from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
+from sklearn.metrics import pairwise_distances_argmin
 from sklearn.svm import LinearSVC
 
 from fasthugs.jobs.fine_tuning import SupervisedDL
@@ -30,13 +32,15 @@ def majority_guesses(train: SupervisedDL, held: SupervisedDL) -> np.ndarray:
     return np.broadcast_to(usual, held.targets().shape)
 
 # %% ../../nbs/evaluate/baselines.ipynb #9df86068
-_MOST_WEIGHTS, _MOST_DOCUMENTS = 5_000_000, 20_000
+_MOST_CLASSES, _MOST_DOCUMENTS = 200, 20_000
 
 
 def _separated(known: sparse.csr_array, answers: np.ndarray, new: sparse.csr_array) -> np.ndarray:
     if answers.min() == answers.max():
         return np.full(new.shape[0], answers[0])
-    return LinearSVC(tol=0.01, max_iter=10_000, random_state=0).fit(known, answers).predict(new)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The number of unique classes")  # few labels for each are our subject
+        return LinearSVC(tol=0.01, max_iter=10_000, random_state=0).fit(known, answers).predict(new)
 
 
 def tf_idf_guesses(train: SupervisedDL, held: SupervisedDL) -> np.ndarray:
@@ -44,10 +48,12 @@ def tf_idf_guesses(train: SupervisedDL, held: SupervisedDL) -> np.ndarray:
     train = train.over(store, numbers[:: 1 + len(numbers) // _MOST_DOCUMENTS])
     if not any(features := train.features()):
         return majority_guesses(train, held)
-    weights = TfidfVectorizer(analyzer=list, sublinear_tf=True, max_features=_MOST_WEIGHTS // len(train.outputs.names))
+    weights = TfidfVectorizer(analyzer=list, sublinear_tf=True)
     known, answers, new = weights.fit_transform(features), train.targets(), weights.transform(held.features())
     if _are_numbers(train):
         return Ridge(0.3).fit(known, answers).predict(new).reshape(-1, 1)
+    if len(train.outputs.names) > _MOST_CLASSES:
+        return answers[pairwise_distances_argmin(new, known[:_MOST_DOCUMENTS])]
     if answers.ndim == 1:
         return _separated(known, answers, new)
     return np.stack([_separated(known, column, new) for column in answers.T], 1)

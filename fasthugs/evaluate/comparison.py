@@ -80,7 +80,9 @@ def _listed(source: object) -> Any:
 class Comparison:
     "The candidates of `models` for `job`, which work in `out`. `options` may mix the keywords of all the parts."
 
-    def __init__(self, job: Job, models: Sequence[PathLike], source: object, out: PathLike, options: Keywords) -> None:
+    def __init__(
+        self, job: Job, models: PathLike | Sequence[PathLike], source: object, out: PathLike, options: Keywords
+    ) -> None:
         self.job, self.began, self.lead = job, time.monotonic(), current_ranks().lead
         self.models = [models] if isinstance(models, str | os.PathLike) else list(models)
         if not self.models or len(set(map(str, self.models))) < len(self.models):

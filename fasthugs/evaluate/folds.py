@@ -49,6 +49,8 @@ def _all_records(dls: LabelledLoaders) -> tuple[list, np.ndarray]:
 class Folds:
     "The labelled texts of `dls` in one store. `places` has the fold of each, or -1 if it is never scored."
 
+    places: np.ndarray
+
     def __init__(self, dls: LabelledLoaders, asked: int | None, seen: Seen, like: "Folds | None" = None) -> None:
         self.dls, (self.records, is_valid) = dls, _all_records(dls)
         self.store, self.labelled = dls.store_of(self.records), np.arange(len(self.records))

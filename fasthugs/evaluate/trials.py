@@ -10,7 +10,7 @@ __all__ = ['STOCK', 'ADAPTED', 'AVERAGED', 'STUDENT', 'KINDS', 'Progress', 'Tria
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +62,7 @@ class Progress:
         reason: str | None = "paused"
         if left is None or left > 0 or not self.has_trained:
             learn.say(f"[{self.done + 1}/{self.total}] {what}")
-            asked = RunSettings(**settings | {"time_limit": left and max(round(left, 2), 0.01)})
+            asked = replace(RunSettings(**settings), time_limit=None if left is None else max(round(left, 2), 0.01))
             with overriding(learn, **{"say": noop} if is_trial else {}):
                 state = (_WithoutExport if is_trial else Run)(learn, folder, asked).fit()
             reason, self.has_trained = None if state.finished else state.stop_reason, True
@@ -158,18 +158,14 @@ class Trials:
     def adapting(self, learn: EncoderLearner) -> Keywords:
         "The settings for adapting: those of `pretrain` with more masks, on the user's device."
         shared = {name: self.settings[name] for name in self.settings.keys() & _OF_THE_MACHINE}
-        length = {"steps": self.steps[ADAPTED]} if ADAPTED in self.steps else {}
-        return (
-            shared
-            | _ADAPTING
-            | (length or {"epochs": learn.objective.defaults(learn.model, learn.dls).get("epochs", 1)})
-        )
+        epochs = learn.objective.defaults(learn.model, learn.dls).get("epochs", 1)
+        return shared | _ADAPTING | ({"steps": self.steps[ADAPTED]} if ADAPTED in self.steps else {"epochs": epochs})
 
     def adapt(self, progress: Progress) -> None:
         "Write the adapted and the averaged encoder, unless that is done."
         if not self.adapter:
             return
-        if current_ranks().lead((self.folder / AVERAGED / "fasthugs-model.json").exists):
+        if current_ranks().lead((done := self.folder / "adapted.done").exists):
             progress.done += 1
             return
         learn, what = self.adapter(), f"Adapting {self.label or 'the encoder'} to the unlabelled text."
@@ -179,6 +175,7 @@ class Trials:
             for weight, first in zip(learn.hf_model.parameters(), stock.hf_model.parameters(), strict=True):
                 weight.lerp_(first, 0.5)
         learn.save_pretrained(self.folder / AVERAGED)
+        learn.ranks.lead(done.touch)
         learn.ranks.lead(lambda: shutil.rmtree(self.folder / ADAPTED / "checkpoints"))
 
 # %% ../../nbs/evaluate/trials.ipynb #0b04a784

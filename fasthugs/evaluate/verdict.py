@@ -25,10 +25,10 @@ from fasthugs.folders import read_manifest, replacing_file, write_json
 
 # %% ../../nbs/evaluate/verdict.ipynb #4de26861
 def _pooled(runs: Runs) -> Figure:
-    columns = (
-        np.concatenate([getattr(run, name) for run in runs]) for name in "parts wholes documents classes".split()
+    parts, wholes, documents = (
+        np.concatenate(one) for one in zip(*((run.parts, run.wholes, run.documents) for run in runs))
     )
-    return Figure.of(runs[0].kind, *columns, if_empty=runs[0].if_empty)
+    return Figure.of(runs[0].kind, parts, wholes, documents, if_empty=runs[0].if_empty)
 
 
 def _ratios(figure: Figure, counts: np.ndarray) -> np.ndarray:
@@ -56,11 +56,11 @@ def choice_among(candidates: Mapping[str, Runs], favoured: Collection[str] = (),
     drawn = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), rounds)
     drawn = drawn[(drawn == 0).any(1)]
     inside, outside = (np.array([_ratios(figure, counts) for figure in figures]) for counts in (drawn, drawn == 0))
-    winners, rounds = (inside + head_starts[:, None]).argmax(0), np.arange(len(drawn))
-    scores = outside[winners, rounds]
+    scores = outside[(inside + head_starts[:, None]).argmax(0), np.arange(len(drawn))]
     luck = max(float(outside[best].mean() - scores.mean()), 0.0)
     low, high = np.quantile(scores, [0.025, 0.975]).tolist()
-    return Choice(name, Interval(own.value - luck, min(low, own.low - luck), max(high, own.high - luck), own.n), luck)
+    value, low, high = own.value - luck, min(low, own.low - luck), max(high, own.high - luck)
+    return Choice(name, Interval(value, low, high + (high - value) / 3, own.n), luck)
 
 # %% ../../nbs/evaluate/verdict.ipynb #986d3567
 _WORDS = {"f1": "F1", "r2": "R²"}
@@ -162,10 +162,13 @@ def verdict_from(
     leads = {name: compared.lead(choice.name, name) for name in sorted(others, key=others.__getitem__)[-1:]}
     leads |= {name: last.lead(choice.name, name, final.luck) for name in (TF_IDF, MAJORITY)}
     ends = np.array(final.expected[:3])
+    estimate, low, high = np.where(np.isnan(ends), [0, 0, 1], ends).clip(0, 1).tolist()
     return Verdict(
         choice.name,
         compared.metric,
-        *np.where(np.isnan(ends), [0, 0, 1], ends).clip(0, 1).tolist(),
+        estimate,
+        low,
+        high,
         estimated_on=last.name,
         failed=not (leads[MAJORITY]["value"] > 0 and leads[MAJORITY]["beyond_noise"]),
         leads=leads,

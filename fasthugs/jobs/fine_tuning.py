@@ -77,6 +77,7 @@ class SupervisedDL(ShuffledSortedDL):
     "A loader whose answers come from the user."
 
     is_labelled = True
+    least_steps = 200  # that a model needs to learn this job from few labels
     kept_as: str  # the job's own word for its outputs, such as 'labels', which is their attribute
     records: Callable[[], list]  # the documents as they were read, each with its text first and its answer second
     targets: Callable[[], np.ndarray]  # the answer for each text, or for each word
@@ -155,10 +156,10 @@ class LabelledLoaders(JobLoaders):
         "`record` with some noise that leaves its answer as it is."
         return record
 
-    def unlabelled(self, source: object, **changes: Any) -> Iterator[Document]:
+    def unlabelled(self, source: object, unit: str | None = None) -> Iterator[Document]:
         "The texts of `source`. It is read as the labelled data was, but need not have the same columns."
         columns = [Remembered(column) for column in self.options.columns if not str(column).isdecimal()]
-        given = {"text_col": tuple(columns) or None, "pair_col": None, "rules": self.options.cleaners} | changes
+        given = {"text_col": tuple(columns) or None, "pair_col": None, "unit": unit or self.options.unit}
         return read_source(source, ReadingLog(ReadOptions(**self.options.for_reading | given)))
 
     def loader_for(self, store: MemoryStore, max_tokens: int | None = None) -> Any:
@@ -180,18 +181,18 @@ class LabelledLoaders(JobLoaders):
         return self.loader_for(self.store_of(records))
 
 # %% ../../nbs/jobs/fine_tuning.ipynb #5b699964
-_LEAST_STEPS = 200
-
-
 class FineTuning(Objective):
     "What the objectives that learn from labels share."
 
     def usual_lr(self, width: int) -> float:
         return lr_for_width(width, 5e-4, 1.3)
 
+    def usual_epochs(self, width: int) -> int:
+        return 3
+
     def defaults(self, model: WrappedModel, dls: DataLoaders) -> dict[str, object]:
-        batches = max(len(dls.train), 1)
-        epochs = max(3, math.ceil(_LEAST_STEPS / batches))
+        batches, width = max(len(dls.train), 1), model.hf_model.config.get_text_config().hidden_size
+        epochs = max(self.usual_epochs(width), math.ceil(dls.train.least_steps / batches))
         return {"epochs": epochs, "eval_every": batches * (epochs // 10) if epochs >= 20 else None}
 
     def export(self, model: WrappedModel, dls: DataLoaders, path: PathLike, facts: Mapping[str, object]) -> Path:

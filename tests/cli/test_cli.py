@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -217,8 +218,9 @@ def test_a_dry_run_writes_no_weights(run, corpus, checkpoint):
     run("pretrain", corpus, "--model", "tiny", "--vocab-size", 300, "--max-seq-len", 16, "--dry-run")
     assert not list(Path().iterdir())
     Path("a.csv").write_text("text,label\n" + "".join(f"word {i},{'ab'[i % 2]}\n" for i in range(40)))
-    printed = run("classify", "a.csv", "--model", checkpoint, checkpoint, "--seeds", 3, "--out", "run", "--dry-run")
-    assert printed.count("one of 3 such runs") == 2 and not Path("run").exists()
+    other = shutil.copytree(checkpoint, "other")
+    printed = run("classify", "a.csv", "--model", checkpoint, other, "--seeds", 3, "--out", "run", "--dry-run")
+    assert re.findall(r"fine-tuning +(\d+)", printed) == ["12", "13"] and not Path("run").exists()
 
 
 def test_what_was_found_is_stored_and_repeats_the_run(run, corpus, checkpoint):

@@ -46,6 +46,13 @@ def two_ranks(checkpoint, tmp_path_factory):
     return [torch.load(folder / f"rank-{rank}.pt") for rank in (0, 1)], folder, result.stdout
 
 
+@pytest.mark.slow
+def test_two_ranks_find_one_best_model(two_ranks):
+    (first, second), folder, _ = two_ranks
+    assert first["best"] == second["best"] and first["best"]["compared_on"] == "108 texts in 2 folds"
+    assert [path.name for path in (folder / "best").iterdir() if path.is_dir()] == ["model"]
+
+
 @pytest.mark.parametrize("name", ranks.TWINS)
 @pytest.mark.slow
 def test_two_ranks_give_the_weights_of_accumulating_two(checkpoint, two_ranks, name):

@@ -142,9 +142,8 @@ def test_models_are_compared_over_seeds(classify, checkpoint):
     other = str(load_pretrained(checkpoint).save_pretrained("other"))
     flags = ["--model", checkpoint, "--model", other, "--seeds", "2", "--out", "runs", "--test", "test.csv"]
     LABELLED.assign(text="new " + LABELLED["text"]).to_csv("test.csv", index=False)
-    table = classify(*flags).split("seed(s):")[1]
+    table = classify(*flags).split("Scores from")[1]
     results = pd.read_csv("runs/results.csv")
     assert results["seed"].tolist() == [42, 43, 42, 43] and results["loss"].nunique() == 2
-    assert f"{results['accuracy'][:2].mean():.4f} ± {results['accuracy'][:2].std():.4f}" in table
-    again = classify(*flags)
-    assert again.count("already finished") == 4 and again.endswith(table)
+    assert f"{results['accuracy'][:2].mean():.4f}" in table and "108 test texts" in table
+    assert classify(*flags) == f"\nScores from{table}"

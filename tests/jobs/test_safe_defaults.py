@@ -149,13 +149,15 @@ def test_a_student_and_a_comparison_outlast_their_parent(tok, corpus):
     tiny_learner(tok).pretrain("parent", steps=1)
     LABELLED.to_csv("a.csv")
     student = f"pretrain {corpus} --model parent --teacher parent --max-seq-len 32 --out student --steps".split()
-    comparison = "classify a.csv --model parent --label-col label --steps 1 --out seeds --seeds".split()
-    assert main([*student, "1"]) == main([*comparison, "1"]) == 0
+    comparison = "classify a.csv --model parent --label-col label --steps 2 --seeds 1 --folds 2 --out".split()
+    assert main([*student, "1"]) == main([*comparison, "calm"]) == 0
+    assert [main([*comparison, out, "--time-limit", "0.01"]) for out in ("moved", "gone")] == [75, 75]
     tiny_learner(tok).pretrain("parent", steps=2)
-    assert main([*student, "2"]) == main([*comparison, "2"]) == 0
-    assert same_weights(*(load_file(f"seeds/model-1/seed-{seed}/start/model.safetensors") for seed in (42, 43)))
+    assert main([*student, "2"]) == main([*comparison, "moved"]) == 0
     shutil.rmtree("parent")
-    assert main([*student, "3"]) == main([*comparison, "3"]) == 0
+    assert main([*student, "3"]) == main([*comparison, "gone"]) == 0
+    calm, *others = (load_file(f"{out}/model/model.safetensors") for out in ("calm", "moved", "gone"))
+    assert all(same_weights(calm, other) for other in others)
 
 
 def test_an_edited_adapter_or_tokenizer_is_not_replaced(checkpoint, corpus, capsys):

@@ -170,10 +170,10 @@ def test_the_commands(tag, checkpoint, capsys):
 
 
 def test_comparisons_and_ensembles(tag, checkpoint):
-    table = tag("--model", checkpoint, "--seeds", "2", "--out", "runs").split("seed(s):")[1]
+    table = tag("--model", checkpoint, "--seeds", "2", "--out", "runs").split("Scores from")[1]
     results = pd.read_csv("runs/results.csv")
-    assert results.seed.tolist() == [42, 43] and f"{results.f1.mean():.4f} ± {results.f1.std():.4f}" in table
+    assert results.seed.tolist() == [42, 43] and f"{results.f1.mean():.4f}" in table
     tag("--model", checkpoint, "--members", "2", "--out", "two")
     dl = (together := load_pretrained("two/model")).dls.test_dl(TAGGED)
-    members = [load_pretrained(f"runs/model-1/seed-{seed}/model").get_preds(dl=dl)[0] for seed in (42, 43)]
+    members = [load_pretrained(f"two/seed-{seed}/model").get_preds(dl=dl)[0] for seed in (42, 43)]
     torch.testing.assert_close(together.get_preds(dl=dl)[0], sum(members) / 2)

@@ -48,7 +48,7 @@ def test_it_lasts_through_loading_and_saving(first):
 
 def test_other_jobs_and_adapters_have_their_own_defaults(first):
     classifier = classifier_learner(ClassifierDataLoaders.from_df(LABELLED, first, device="cpu"))
-    assert (classifier.opt_func, classifier.lr) == (AdamW, 5e-5)
+    assert (classifier.opt_func, classifier.lr) == (AdamW, 5e-4)
     mlm_learner(tiny_dls(first), lora=2).pretrain("lora", steps=1)
     assert (settings("lora")["optimizer"], settings("lora")["schedule"]) == ("adamw", "linear")
     assert mlm_learner(tiny_dls("lora")).lr == 5e-3

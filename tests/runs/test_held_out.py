@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import yaml
 from helpers import LABELLED, TAGGED, TEXTS, UNSEEN, logged, tiny_classifier, tiny_dls, tiny_learner
 from hypothesis import given
 from hypothesis import strategies as st
@@ -255,11 +254,9 @@ def test_a_score_never_comes_from_the_texts_that_chose_the_weights(command, flag
         )  # of all 200, only the test set is left
 
 
-def test_a_comparison_tests_too_once_validation_chooses(command):
-    assert "On the test set" in command(
-        f"classify {write('a.csv', numbered(0, 99))} --seeds 1 --steps 1 --restore-best"
-    )
-    assert yaml.safe_load(Path("run/model-1/seed-42/config.yml").read_text())["test_pct"] == 0.05
+def test_in_a_comparison_other_texts_choose_the_weights_than_are_scored(command):
+    printed = command(f"classify {write('a.csv', numbered(0, 99))} --seeds 1 --steps 1 --restore-best")
+    assert "99 texts in 4 folds" in printed and "on 89 rows" in printed and "valid_loss" in logged("run")[-1]
 
 
 def test_evaluate_leaves_out_what_a_run_or_its_parent_trained_on(tok, checkpoint):

@@ -176,8 +176,8 @@ def test_short_rows_fill_a_batch_unless_it_was_sized_or_the_run_began_otherwise(
         return config(run).get("bs") or config(run)["max_tokens"]
 
     assert start("small corpus") == 16
-    monkeypatch.setattr("fasthugs.runs.sizing._LEAST_STEPS_IN_A_PASS", 1)
+    monkeypatch.setattr("fasthugs.runs.sizing._LEAST_STEPS", 1)
     assert start("run") == 2048 and "Using max_tokens 2,048" in capsys.readouterr().out
     assert [start("given", {"bs": 16}), start("step", accumulate=2), start("small corpus", steps=2)] == [16] * 3
-    monkeypatch.setattr("fasthugs.runs.sizing._LEAST_STEPS_IN_A_PASS", 500)
+    monkeypatch.setattr("fasthugs.runs.sizing._LEAST_STEPS", 500)
     assert start("run", steps=2) == 2048

@@ -75,7 +75,7 @@ def test_a_dry_run_counts_rightly_and_leaves_no_trace(tok, make, settings, capsy
     state = learn.fit_run("run", **settings)
     untouched.fit_run("other", **settings)
     assert same_weights(weights(learn), weights(untouched)) and config("run") == config("other")
-    assert (report.steps, report.tokens, report.passes) == (state.step, state.tokens, settings.get("epochs", 3))
+    assert (report.steps, report.tokens, report.passes) == (state.step, state.tokens, config("run")["epochs"])
     assert report.trainable_parameters == learn.hf_model.num_parameters()
     assert report.disk == pytest.approx(size_of("run"), rel=0.35) and report.peak_memory > 0
 

@@ -172,6 +172,7 @@ class TaggedDL(SupervisedDL):
     "Batches `(x, y)`: padded ids, and the id of each word's tag at its first piece."
 
     windows, kept_as = WordWindows, "tags"
+    least_steps = 400
     sorts_when_shuffled = False  # batches of only short or only long sentences cost a tagger about 0.008 in F1
     tags: Tags
 
@@ -281,7 +282,7 @@ class TaggerDataLoaders(LabelledLoaders):
         cells = {} if column is None else cells_by_place(source, self.options, column)
         return ((" ".join(one.words), cells.get(one.place(0))) for one in self._read(source, self.options))
 
-    def unlabelled(self, source: object, **changes: Any) -> Iterator[Document]:
+    def unlabelled(self, source: object, unit: str | None = None) -> Iterator[Document]:
         "Running text, or the sentences of files with a word on each line, whose tags are ignored if they have any."
         paths = paths_in(source)
         if paths is None:
@@ -295,7 +296,7 @@ class TaggerDataLoaders(LabelledLoaders):
                 yield from (" ".join(one.words) for one in self._read(Paths([file]), self.options))
             else:
                 is_by_word = len(words) < len(lines) and all(len(own) == 1 and len(own[0]) < 40 for own in words)
-                yield from super().unlabelled(Paths([file]), unit="paragraph" if is_by_word else "line")
+                yield from super().unlabelled(Paths([file]), "paragraph" if is_by_word else unit)
 
     def blank_records(self, documents: Iterable[Document]) -> list[Sentence]:
         "The sentences of `documents`, none longer than the tagged ones."

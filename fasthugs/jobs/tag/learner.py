@@ -127,6 +127,10 @@ class Tagging(FineTuning):
         batch = super().batch(x, y, pad_id)
         return batch if batch.target_count else replace(batch, token_count=0)  # a dummy row is no text
 
+    def usual_epochs(self, width: int) -> int:
+        "A narrow model has to learn most entities by heart, which takes longer."
+        return max(3, round(10 * min(1, 128 / width) ** 0.5))
+
     def metrics(self) -> list[Metric]:
         scores = ("precision", "recall", "f1") if self.tags.mark_entities else ()
         return [TargetAccuracy(), *map(EntityScore, scores)]
