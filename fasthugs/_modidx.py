@@ -1102,6 +1102,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'fasthugs/jobs/fine_tuning.py'),
                                            'fasthugs.jobs.fine_tuning.LabelledLoaders.test_dl': ( 'jobs/fine_tuning.html#labelledloaders.test_dl',
                                                                                                   'fasthugs/jobs/fine_tuning.py'),
+                                           'fasthugs.jobs.fine_tuning.LabelledLoaders.training_part': ( 'jobs/fine_tuning.html#labelledloaders.training_part',
+                                                                                                        'fasthugs/jobs/fine_tuning.py'),
                                            'fasthugs.jobs.fine_tuning.LabelledLoaders.unlabelled': ( 'jobs/fine_tuning.html#labelledloaders.unlabelled',
                                                                                                      'fasthugs/jobs/fine_tuning.py'),
                                            'fasthugs.jobs.fine_tuning.LabelledLoaders.varied': ( 'jobs/fine_tuning.html#labelledloaders.varied',

@@ -115,10 +115,11 @@ class Comparison:
 
     def _trials_of(self, dls: Any) -> Trials:
         number, source = len(self.trials) + 1, self.own.unlabelled
-        folder, first = self.folder / f"trials/model-{number}", self.plan.get("identity", {}).get(f"model {number}")
+        folder = self.folder / f"trials/model-{number}"
 
         def made(job: Job, dls: LabelledLoaders, **changes: object) -> Any:
             learn = job.learner(dls, **{"lora": self.lora} | self.hub | changes)
+            first = self.plan.get("identity", {}).get(f"model {number}")
             back_to_start(learn, folder, {} if "model" in changes else {"starting weights": first})
             return learn
 
@@ -219,7 +220,8 @@ class Comparison:
         self._settle()
         if not self.lead((self.folder / "verdict.json").exists):
             self._decide(top_k)
-        for name in ("trials", "checkpoints", "start"):
+        is_base_gone = self.own.unlabelled is not None  # without which an adapter is of no use
+        for name in ("trials", "checkpoints", "start", *["adapter"] * is_base_gone):
             self.lead(partial(shutil.rmtree, self.folder / name, ignore_errors=True))
         return self.lead(lambda: Verdict.load(self.folder))
 

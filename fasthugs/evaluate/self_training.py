@@ -33,7 +33,7 @@ def _known(dls: LabelledLoaders) -> np.ndarray:
 def new_texts(dls: LabelledLoaders, source: object) -> Iterator[Document]:
     "The texts of `source` that `dls` do not have."
     known = _known(dls)
-    for batch in in_batches(dls.unlabelled(source)):
+    for batch in in_batches(dls.unlabelled(dls.training_part(source))):
         yield from compress(batch, ~among(Keyed.of(batch), known))
 
 # %% ../../nbs/evaluate/self_training.ipynb #c24c7803

@@ -44,7 +44,7 @@ from ..text.reading.columns import Remembered
 from ..text.reading.documents import Document, ReadingLog
 from ..text.reading.files import file_format, find_files
 from ..text.reading.sources import Texts, read_source
-from ..text.split import Sources, Split, held_out_part
+from ..text.split import Sources, Split, held_out_part, parts_of
 from ..text.storage.store import MemoryStore
 from ..text.vocabulary.vocab import Vocab
 from ..train.objective import Objective
@@ -155,6 +155,10 @@ class LabelledLoaders(JobLoaders):
     def varied(self, record: Any, generator: np.random.Generator) -> Any:
         "`record` with some noise that leaves its answer as it is."
         return record
+
+    def training_part(self, source: object) -> object:
+        "`source` without its files called dev or test."
+        return parts_of(source, self._find).get("train", source) if self.options.parts else source
 
     def unlabelled(self, source: object, unit: str | None = None) -> Iterator[Document]:
         "The texts of `source`. It is read as the labelled data was, but need not have the same columns."

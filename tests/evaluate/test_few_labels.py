@@ -176,6 +176,13 @@ def test_a_taggers_unlabelled_text_may_have_a_word_on_each_line(tok):
         assert [one.words for one in dls.blank_records(dls.unlabelled(name))] == sentences
 
 
+def test_the_held_out_files_of_an_unlabelled_folder_are_left_out(tok):
+    Path("corpus").mkdir()
+    for name, texts in (("train", OTHERS[:30]), ("test", OTHERS[30:])):
+        Path(f"corpus/{name}.txt").write_text("\n".join(texts))
+    assert list(self_training.new_texts(ClassifierDataLoaders.from_df(LABELLED, tok), "corpus")) == OTHERS[:30]
+
+
 def test_several_models_share_their_folds(tok, checkpoint):
     other = tiny_learner(tok, "roberta").save_pretrained("other")
     verdict = best_classifier([checkpoint, other], LABELLED, "best", unlabelled=OTHERS, **QUICK)
