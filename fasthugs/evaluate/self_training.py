@@ -64,11 +64,13 @@ def _aligned(probabilities: np.ndarray, answers: np.ndarray) -> np.ndarray:
 _TOPICS = 50
 
 
-def _with_linear_teacher(probabilities: np.ndarray, train: SupervisedDL, pool: SupervisedDL) -> np.ndarray:
+def _with_linear_teacher(
+    probabilities: np.ndarray, train: SupervisedDL, pool: SupervisedDL, is_second_round: bool = False
+) -> np.ndarray:
     answers, features = train.targets(), [*train.features(), *pool.features()]
-    if answers.min() == answers.max() or not any(features):
-        return probabilities
     is_by_text, weights = len(answers) == train.document_count, TfidfVectorizer(analyzer=list, sublinear_tf=True)
+    if answers.min() == answers.max() or not any(features) or (is_second_round and not is_by_text):
+        return probabilities
     table = weights.fit(features if is_by_text else features[: len(answers)]).transform(features)
     if is_by_text and min(table.shape) > _TOPICS:
         table = normalize(TruncatedSVD(_TOPICS, random_state=0).fit_transform(table))
@@ -78,20 +80,21 @@ def _with_linear_teacher(probabilities: np.ndarray, train: SupervisedDL, pool: S
     return mixed
 
 # %% ../../nbs/evaluate/self_training.ipynb #f5be6fa4
-_ROWS_FOR_A_STEP = 64
+_STUDENT_ROWS = 12_800
 
 
-def taught(dls: LabelledLoaders, pool: SupervisedDL, outputs: Iterable[np.ndarray]) -> LabelledLoaders:
+def taught(
+    dls: LabelledLoaders, pool: SupervisedDL, outputs: Iterable[np.ndarray], is_second_round: bool = False
+) -> LabelledLoaders:
     "`dls` with a training set that also has `pool`, labelled by the mean of the teachers' `outputs`."
     train, mean = dls.train, np.mean(list(outputs), 0)
     answers, labelled = train.targets(), train.records()
     guessed = dls.answered(
-        pool, _aligned(_with_linear_teacher(mean, train, pool), answers) if answers.ndim == 1 else mean
+        pool, _aligned(_with_linear_teacher(mean, train, pool, is_second_round), answers) if answers.ndim == 1 else mean
     )
-    rows = _ROWS_FOR_A_STEP * train.least_steps
-    repeated = labelled * max(2, math.ceil(rows / 6 / len(labelled)) - 1)
+    repeated = labelled * max(2, math.ceil(_STUDENT_ROWS / 6 / len(labelled)) - 1)
     generator = np.random.default_rng(derive(train.seed, "student"))
-    varied = [dls.varied(record, generator) for record in (*repeated, *islice(cycle(guessed), rows))]
+    varied = [dls.varied(record, generator) for record in (*repeated, *islice(cycle(guessed), _STUDENT_ROWS))]
     store = dls.store_of([*labelled, *varied])
     tokens = max(2 * train.bs * len(store.tokens) // len(store), train.max_seq_len)  # which a tagger sorts by length
     doubled = {"bs": 2 * train.bs} if train.sorts_when_shuffled else {"max_tokens": tokens}

@@ -115,7 +115,7 @@ class Trials:
         "The untrained candidate for `fold`, or for None the one that learns from all the labels."
         dls = self.folds.training(fold, seed, RunSettings(**self.settings).chooses_by_validation)
         if kind == STUDENT and self.pool:
-            dls = taught(dls, self.pool, self._teachers(fold, seed))
+            dls = taught(dls, self.pool, self._teachers(fold, seed), is_second_round=fold is None)
         encoder = self.folder / (ADAPTED if kind == STUDENT else kind)
         return self.make(dls) if kind == STOCK else self.make(dls, model=encoder)
 

@@ -37,7 +37,7 @@ QUICK = {"folds": 2, "steps": 3, "adapt_steps": 2, "max_seq_len": 16}
 
 @pytest.fixture(autouse=True)
 def small_students(monkeypatch):
-    monkeypatch.setattr(self_training, "_ROWS_FOR_A_STEP", 1)
+    monkeypatch.setattr(self_training, "_STUDENT_ROWS", 200)
 
 
 @pytest.fixture
