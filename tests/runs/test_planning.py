@@ -61,7 +61,7 @@ def size_of(folder):
     [
         (tiny_learner, {"epochs": 2}),
         (tiny_learner, {"epochs": 1, "accumulate": 3, "optimizer": "muon", "gradient_checkpointing": True}),
-        (tiny_classifier, {"precision": "bf16"}),
+        (tiny_classifier, {"epochs": 3, "precision": "bf16"}),
     ],
 )
 def test_a_dry_run_counts_rightly_and_leaves_no_trace(tok, make, settings, capsys):
@@ -75,7 +75,7 @@ def test_a_dry_run_counts_rightly_and_leaves_no_trace(tok, make, settings, capsy
     state = learn.fit_run("run", **settings)
     untouched.fit_run("other", **settings)
     assert same_weights(weights(learn), weights(untouched)) and config("run") == config("other")
-    assert (report.steps, report.tokens, report.passes) == (state.step, state.tokens, config("run")["epochs"])
+    assert (report.steps, report.tokens, report.passes) == (state.step, state.tokens, settings["epochs"])
     assert report.trainable_parameters == learn.hf_model.num_parameters()
     assert report.disk == pytest.approx(size_of("run"), rel=0.35) and report.peak_memory > 0
 
