@@ -65,13 +65,20 @@ def prices_of(trials: Trials, has_last_fit: bool) -> dict[str, Price]:
         STUDENT: _price(student, partial(trials.settings_for, STUDENT), each + has_last_fit, held + pool.pass_tokens),
     }
 
-# %% ../../nbs/evaluate/pricing.ipynb #587bd069
+# %% ../../nbs/evaluate/pricing.ipynb #8b7fd135
+_LEAST_SHARES = {ADAPTED: 0.1, STOCK: 0.5, STUDENT: 0.3}
+
+
 def steps_within(prices: Sequence[dict[str, Price]], seconds: float) -> list[dict[str, int]]:
     "For each model, the steps of those kinds of run that have to be cut."
-    every = [price for own in prices for price in own.values()]
-    room = 0.9 * seconds - sum(price.runs * price.fixed for price in every)
-    factor = max(room / sum(price.runs * price.training for price in every), 0.1)
-    return [{kind: math.ceil(factor * price.steps) for kind, price in own.items() if factor < 1} for own in prices]
+
+    def fits(factor: float) -> bool:
+        every = ((max(factor, _LEAST_SHARES[kind]), price) for own in prices for kind, price in own.items())
+        return sum(price.runs * (price.fixed + share * price.training) for share, price in every) <= 0.9 * seconds
+
+    factor = next(filter(fits, (percent / 100 for percent in range(100, 0, -1))), 0)
+    shares = {kind: max(factor, least) for kind, least in _LEAST_SHARES.items()}
+    return [{kind: math.ceil(shares[kind] * own[kind].steps) for kind in own if factor < 1} for own in prices]
 
 # %% ../../nbs/evaluate/pricing.ipynb #d2a497ed
 _DOING = {ADAPTED: "adapting", STOCK: "fine-tuning", STUDENT: "self-training"}

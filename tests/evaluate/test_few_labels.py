@@ -102,7 +102,7 @@ def test_it_ends_the_same_however_often_it_is_stopped(classify, monkeypatch):
 def test_a_time_limit_cuts_the_runs_and_pauses_if_that_is_not_enough(classify):
     assert "cut short" in classify("--unlabelled rest.txt --folds 2 --time-limit 0.01 --out best", code=75)
     steps = json.loads(Path("best/fasthugs-comparison.json").read_text())["steps"][0]
-    assert steps["stock"] == 20 and not Path("best/verdict.json").exists()
+    assert steps["stock"] == 100 and not Path("best/verdict.json").exists()
     classify("--unlabelled rest.txt --folds 2 --out best")
     assert len(Path("best/metrics.jsonl").read_text().splitlines()) in steps.values()
 
