@@ -924,6 +924,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'fasthugs/jobs/classify/labels.py'),
                                                'fasthugs.jobs.classify.labels.Labels.encode': ( 'jobs/classify/labels.html#labels.encode',
                                                                                                 'fasthugs/jobs/classify/labels.py'),
+                                               'fasthugs.jobs.classify.labels.Labels.guesses': ( 'jobs/classify/labels.html#labels.guesses',
+                                                                                                 'fasthugs/jobs/classify/labels.py'),
                                                'fasthugs.jobs.classify.labels.Labels.in_config': ( 'jobs/classify/labels.html#labels.in_config',
                                                                                                    'fasthugs/jobs/classify/labels.py'),
                                                'fasthugs.jobs.classify.labels.Labels.of': ( 'jobs/classify/labels.html#labels.of',

@@ -10,7 +10,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -144,15 +144,16 @@ class Comparison:
             **deciding(first) | sizes,
         } | {"seeds": len(first.seeds), "lora": self.lora, "adapt_steps": self.own.adapt_steps, "split": RULE}
 
+    @cached_property
     def prices(self) -> list[dict[str, Price]]:
         return [prices_of(trials, trials is self.trials[-1]) for trials in self.trials]
 
-    def steps(self, prices: Callable[[], list[dict[str, Price]]], spent: Callable[[], float]) -> list[dict[str, int]]:
+    def steps(self) -> list[dict[str, int]]:
         "Each model's steps. A time limit cuts them only if the user has given no length."
         if not self.asked.time_limit or self.asked.steps or self.asked.epochs or self.own.adapt_steps:
             return [trials.steps for trials in self.trials]
-        found = prices()
-        return self.lead(lambda: steps_within(found, in_seconds(self.asked.time_limit) - spent()))
+        prices, deadline = self.prices, self.began + in_seconds(self.asked.time_limit)  # all ranks take part in pricing
+        return self.lead(lambda: steps_within(prices, deadline - time.monotonic()))
 
     def _settle(self) -> None:
         "Write the plan, or check that it is still the same."
@@ -160,7 +161,7 @@ class Comparison:
         if self.plan:
             check_same_run(self.plan["identity"], self._identity(learners), self.folder)
         else:
-            steps = self.steps(self.prices, lambda: time.monotonic() - self.began)
+            steps = self.steps()
             self.plan = {"format": 1, "identity": self._identity(learners), "steps": steps}
             self.lead(lambda: self._begin(learners))
             if steps[0] != self.trials[0].steps:
@@ -227,13 +228,12 @@ class Comparison:
 
     def price_list(self) -> str:
         "What `run` would take."
-        prices = self.prices()
         cut = [
             {
                 kind: one._replace(steps=(n := steps.get(kind, one.steps)), training=one.training * n / one.steps)
                 for kind, one in own.items()
             }
-            for own, steps in zip(prices, self.steps(lambda: prices, lambda: time.monotonic() - self.began))
+            for own, steps in zip(self.prices, self.steps())
         ]
         return price_list(self.models, cut)
 

@@ -52,15 +52,15 @@ class Folds:
     places: np.ndarray
 
     def __init__(self, dls: LabelledLoaders, asked: int | None, seen: Seen, like: "Folds | None" = None) -> None:
-        self.dls, (self.records, is_valid) = dls, _all_records(dls)
-        self.store, self.labelled = dls.store_of(self.records), np.arange(len(self.records))
+        self.dls, (records, is_valid) = dls, _all_records(dls)
+        self.store, self.labelled = dls.store_of(records), np.arange(len(records))
         if like:
             known = dict(zip(like.store.hashes.tolist(), like.places.tolist()))
             self.places = np.array([known.get(one, -1) for one in self.store.hashes[self.labelled].tolist()])
         elif asked == 1 or (asked is None and is_validation_given(dls)):
             self.places = self._without(is_valid - 1, seen)
         else:
-            count, scored = _fold_counts(len(self.records), asked)
+            count, scored = _fold_counts(len(records), asked)
             places = folds_of(self.store, self.labelled, count, dls.options.split_seed)
             self.places = self._without(np.where(places < scored, places, -1), seen)
         self.numbers: list[int] = np.unique(self.places[self.places >= 0]).tolist()

@@ -98,7 +98,7 @@ class Trials:
         return KINDS if self.pool else KINDS[:1]
 
     def name(self, kind: str) -> str:
-        return f"{self.label} ({kind})".strip() if self.pool and self.label else self.label or kind
+        return f"{self.label} ({kind})" if self.pool and self.label else self.label or kind
 
     def _file(self, kind: str, fold: int, seed: int) -> Path:
         return self.folder / f"{kind}-{fold + 1}-{seed}.safetensors"

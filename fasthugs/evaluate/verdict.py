@@ -18,7 +18,7 @@ import pandas as pd
 from matplotlib import figure as drawing
 
 from fasthugs.errors import printable
-from fasthugs.evaluate.baselines import MAJORITY, TF_IDF
+from fasthugs.evaluate.baselines import BASELINES, MAJORITY, TF_IDF
 from fasthugs.evaluate.intervals import Figure, Figures, Interval, Runs, difference, interval, with_intervals
 from fasthugs.evaluate.table import as_records, comparison_table
 from fasthugs.folders import read_manifest, replacing_file, write_json
@@ -84,7 +84,7 @@ class Verdict:
 
     def _sentences(self) -> list[str]:
         metric, own = _WORDS.get(self.metric, self.metric), [one["model"] for one in self.scores]
-        said = [f"Chosen: {self.chosen}."] * (len(set(own) - {MAJORITY, TF_IDF}) > 1)
+        said = [f"Chosen: {self.chosen}."] * (len(set(own) - set(BASELINES)) > 1)
         for name, lead in self.leads.items():
             gap = f"{abs(100 * lead['value']):.1f} points {'behind' if lead['value'] < 0 else 'ahead of'} {name}"
             said.append(f"It is {gap}, which is {'beyond' if lead['beyond_noise'] else 'within'} noise.")
@@ -114,7 +114,7 @@ class Verdict:
         axes.axvspan(self.low, self.high, color="C2", alpha=0.12)
         axes.axvline(self.estimate, color="C2", linestyle="--", label="expected on new text")
         for at, one in enumerate(self.scores):
-            colour = "C2" if one["model"] == self.chosen else "C7" if one["model"] in (MAJORITY, TF_IDF) else "C0"
+            colour = "C2" if one["model"] == self.chosen else "C7" if one["model"] in BASELINES else "C0"
             axes.plot([one[f"{self.metric}_{end}"] for end in ("low", "high")], [at, at], colour)
             axes.plot(one[self.metric], at, "o", color=colour)
         axes.set_yticks(range(len(names)), names, parse_math=False)
@@ -146,7 +146,7 @@ class Evidence(NamedTuple):
 
     @property
     def candidates(self) -> dict[str, Runs]:
-        return {name: self.runs(name) for name in self.figures if name not in (MAJORITY, TF_IDF)}
+        return {name: self.runs(name) for name in self.figures if name not in BASELINES}
 
     def lead(self, name: str, over: str, luck: float = 0) -> dict[str, Any]:
         gap = difference([_pooled(self.runs(name))], [_pooled(self.runs(over))])

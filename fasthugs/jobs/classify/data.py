@@ -206,9 +206,7 @@ class ClassifierDataLoaders(LabelledLoaders):
         return [Example(document, label, "an unlabelled text") for document in documents]
 
     def answered(self, dl: LabelledDL, outputs: np.ndarray) -> list[Example]:
-        kind = dl.labels.kind
-        guesses = outputs.argmax(1) if kind == "class" else outputs > 0.5 if kind == "multi" else outputs
-        return _examples(dl.documents(), dl.labels.decode(guesses))
+        return _examples(dl.documents(), dl.labels.decode(dl.labels.guesses(outputs)))
 
     def varied(self, record: Example, generator: np.random.Generator) -> Example:
         "A long text loses a random share of its words, down to about 20. The two texts of a pair need each other."

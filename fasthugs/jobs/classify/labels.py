@@ -235,6 +235,10 @@ class Labels:
                 row[[index[name] for name in names]] = 1
         return answers[:, 0].astype(np.int64) if self.kind == "class" else answers
 
+    def guesses(self, outputs: Any) -> Any:
+        "The answers that a model's probabilities or numbers stand for. They may be an array or a tensor."
+        return outputs.argmax(1) if self.kind == "class" else outputs > 0.5 if self.kind == "multi" else outputs
+
     def decode(self, answers: np.ndarray) -> list[object]:
         "A name, a list of names or a number for each row of `answers`."
         if self.kind == "class":

@@ -207,8 +207,7 @@ class ClassifierLearner(LabelledLearner):
         return logits.softmax(1) if kind == "class" else logits.sigmoid() if kind == "multi" else logits
 
     def _decoded(self, outputs: Tensor) -> Tensor:
-        kind = self.objective.labels.kind
-        return outputs.argmax(1) if kind == "class" else outputs > 0.5 if kind == "multi" else outputs
+        return self.objective.labels.guesses(outputs)
 
     def _inputs(self, dl: LabelledDL) -> Tensor:
         return dl.make_batch(np.arange(dl.n), np.zeros(dl.n, np.uint64))[0]
