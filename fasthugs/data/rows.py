@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import FasthugsError
 from ..text.storage.store import MemoryStore, TokenStore
-from ..text.vocabulary.tokenizing import Ragged, SpecialTokens
+from ..text.vocabulary.tokenizing import NO_PAIR, Ragged, SpecialTokens
 
 # %% ../../nbs/data/rows.ipynb #e1cc2824
 Store = TokenStore | MemoryStore
@@ -92,18 +92,12 @@ class JoinedWindows:
 
     def take(self, rows: np.ndarray) -> Ragged:
         "The ids of `rows`."
-        return Ragged.of([self._row(row * self.room, int(self.lengths[row])) for row in rows.tolist()])
-
-    def _row(self, start: int, length: int) -> np.ndarray:
-        row = np.full(length, self.separator, np.int64)
-        first, last = np.searchsorted(self.starts, [start + 1, start + length])
-        for index in range(first - 1, last):
-            document, at = self.documents[index], self.starts[index] - start
-            ids = self.store.tokens[self.store.offsets[document] : self.store.offsets[document + 1]][
-                max(-at, 0) : length - at
-            ]
-            row[max(at, 0) :][: len(ids)] = ids
-        return row
+        lengths, columns = self.lengths[rows].astype(np.int64), np.arange(self.room)
+        at = (rows[:, None].astype(np.int64) * self.room + columns)[columns < lengths[:, None]]  # in the stream
+        index = self.starts.searchsorted(at, "right") - 1
+        is_text, ids = at + 1 < self.starts[index + 1], np.full(len(at), self.separator, np.int64)
+        ids[is_text] = self.store.tokens[(self.store.offsets[self.documents[index]] + at - self.starts[index])[is_text]]
+        return Ragged(ids, lengths, np.full(len(rows), NO_PAIR))
 
 # %% ../../nbs/data/rows.ipynb #2a9f2fbe
 class Beginnings:

@@ -189,7 +189,9 @@ class WrappedModel(nn.Module):
                 x, targets = in_few_shapes(x, targets, self.vocab.pad_id, self.max_length)
             try:
                 states = self._fast_states(encoder, x, targets)
-            except torch._dynamo.exc.TorchDynamoException as error:
+            except (torch._dynamo.exc.TorchDynamoException, AssertionError) as error:  # as the compiler's guards raise
+                if not self.is_compiling:
+                    raise
                 self.stop_compiling(first_line(error)[:200])
                 states = self._fast_states(encoder, x, targets)
             return self._fast_logits(states, len(targets.positions), defer)

@@ -152,12 +152,15 @@ class CheckFastPath(LoopCallback):
         batch = learn.objective.batch(*two_rows(x, y, model.vocab.pad_id), model.vocab.pad_id)
         if not batch.target_count:
             return
+        # Two rows are filled up to an eighth of this room: a whole training batch, which the compiler then plans for.
+        tokens = max(model.replays.room.tokens, 2 * _MOST_TOKENS_IN_A_ROW) if learn.training and model.replays else 0
+        room = Room(8 * tokens, _MOST_TOKENS_IN_A_ROW) if tokens else None
         with seeded(0, learn.device), learn.placement.aside():
             for member in getattr(model, "members", [model]):
                 if member.encoder:
-                    self._check_path(member, batch.to(learn.device))
+                    self._check_path(member, batch.to(learn.device, room))
             if model.replays and model.encoder and learn.training and model.autocast:
-                self._check_replays(x, y)
+                self._check_replays(x, y, room)
         model.checked |= {case}
 
     def _check_path(self, model: WrappedModel, batch: Batch) -> None:
@@ -167,9 +170,8 @@ class CheckFastPath(LoopCallback):
         if fault:
             self._give_up(model, fault)
 
-    def _check_replays(self, x: Tensor, y: Tensor) -> None:
+    def _check_replays(self, x: Tensor, y: Tensor, room: Room | None) -> None:
         learn, model, pad_id = self.learn, self.learn.model, self.learn.model.vocab.pad_id
-        room = Room(16 * _MOST_TOKENS_IN_A_ROW, _MOST_TOKENS_IN_A_ROW)  # so that any two rows take the first eighth
         made = (two_rows(x.roll(n, 0), y.roll(n, 0), pad_id, 1 - n / 6) for n in (1, 2, 3))
         batches = [learn.objective.batch(*rows, pad_id).to(learn.device, room) for rows in made]
         if all(batch.target_count for batch in batches) and (fault := replay_disagreement(model, batches)):

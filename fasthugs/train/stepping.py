@@ -17,12 +17,12 @@ from ..errors import FasthugsError
 from ..model.fast.attention import to_device
 from ..options import check_counts
 from .order import Order
-from .state import RunCallback, overriding
+from .state import RunCallback, StatefulLearner, overriding
 
 # %% ../../nbs/train/stepping.ipynb #a8a0e929
-def gradients(model: torch.nn.Module) -> list[Tensor]:
-    "The gradients that `model` has."
-    return [p.grad for p in model.parameters() if p.grad is not None]
+def gradients(learn: StatefulLearner) -> list[Tensor]:
+    "The gradients that the optimizer will use. It has the weights in lists, where a model has to be searched."
+    return [p.grad for group in learn.opt.param_lists for p in group if p.grad is not None]
 
 # %% ../../nbs/train/stepping.ipynb #5a3d9666
 class TokenAccumulation(RunCallback):
@@ -74,7 +74,7 @@ class TokenAccumulation(RunCallback):
             raise CancelBatchException  # which keeps the gradients
         if self.seen_parts:
             factor = self._factor(self.unit / max(self.seen_targets, 1))
-            for gradient in gradients(learn.model):
+            for gradient in gradients(learn):
                 gradient.mul_(factor)
 
     def state_dict(self) -> dict[str, object]:
@@ -134,7 +134,7 @@ class SafeStep(RunCallback):
         self.learn.live.grad_norm, self.has_targets = None, self.has_targets or self.learn.batch_targets > 0
 
     def before_step(self) -> None:
-        grads, opt = gradients(self.learn.model), self.learn.opt
+        grads, opt = gradients(self.learn), self.learn.opt
         self.learn.live.grad_norm = norm = torch.nn.utils.get_total_norm(grads)
         skip = ~(norm + self.losses).isfinite()
         divisor = (norm / self.clip).clamp(min=1) if self.clip else torch.ones_like(norm)

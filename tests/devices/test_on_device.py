@@ -100,6 +100,16 @@ def test_replayed_steps_follow_those_without_graphs(tok, family, compiles):
         assert (replayed["loss"], replayed["grad_norm"]) == pytest.approx((plain["loss"], plain["grad_norm"]), rel=0.03)
 
 
+@pytest.mark.skipif(not has_flash_attention(DEVICE), reason="needs CUDA graphs and flash attention")
+@pytest.mark.parametrize("family", ["bert", "modernbert"])
+def test_a_batch_of_full_size_stays_compiled(tok, family):
+    torch.compiler.reset()
+    dls = tiny_dls(tok, TEXTS * 40, device=DEVICE, max_tokens=16_384, join=True)
+    learn, seen = mlm_learner(dls, tiny_config(family, 0.1)), []
+    look = At(3, lambda learn: seen.append(learn.model.compiles_layers and bool(learn.model.replays.graphs)))
+    assert learn.pretrain("run", steps=4, compile=True, cbs=look).finished and seen == [True]
+
+
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="only CUDA can tell of a wait")
 @pytest.mark.parametrize("family, settings", [("bert", {"accumulate": 2}), ("modernbert", {"optimizer": "muon"})])
 def test_a_step_never_waits_for_the_device(tok, monkeypatch, family, settings):

@@ -20,11 +20,11 @@ ROWS, LENGTH, SLOTS = 16, 256, 40
 
 
 def opened(x: Tensor, *usual: int) -> Tensor:
-    "`x` with its first sizes left open. The compiler plans for the `usual` ones."
+    "`x` with its first sizes left open. On a CPU, the compiler plans for the `usual` ones."
     x = torch.ops.aten._unsafe_view(x.contiguous(), x.shape)  # no copy, and no base whose shape would be guarded too
     for axis, size in enumerate(usual):
         if x.shape[axis] > 1:
-            torch._dynamo.mark_dynamic(x, axis, hint_override=size)
+            torch._dynamo.mark_dynamic(x, axis, hint_override=size if x.is_cpu else None)
     return x
 
 # %% ../../../nbs/model/fast/compiling.ipynb #c7e75656

@@ -236,7 +236,7 @@ def packed(lengths: np.ndarray, length: int, positions: Tensor, room: Room | Non
     targets = sources.searchsorted(positions.numpy(force=True))
     rows, slots = len(starts), len(targets)
     if room:
-        rows, slots = _doubled_to(total // 64, rows), _doubled_to(total // 4, slots)
+        rows, slots = _doubled_to(total // 64, rows), rounded(max(slots, 1), 4, total // 16)
     edges = np.pad(starts, (0, rows + 1 - len(starts)), constant_values=total).astype(np.int32)
     sources, targets = np.pad(sources, (0, total - len(sources))), np.pad(targets, (0, slots - len(targets)))
     return Packing(torch.from_numpy(sources), torch.from_numpy(edges), torch.from_numpy(targets), longest, bool(room))

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/model/fast/replays.ipynb #e18dff49
 import gc
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
@@ -53,23 +54,30 @@ def _captured(encoder: _Encoder, inputs: Inputs, layout: Packed, pool: Any) -> C
             return functional_call(encoder, twins, Inputs(ids, positions, segments, own, inputs.compiles))
 
     sample = (*(tensor.clone() for tensor in _tensors(inputs, layout.packing)), *twins.values())
-    with torch.autocast(kind, enabled=False), without_collecting():  # freeing an old graph would break the capture
+    # Collecting an old graph would break the capture.
+    with torch.autocast(kind, enabled=False), without_collecting(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The AccumulateGrad node's stream")  # torch's own warm-up, on the twins
         return cast(Callable, torch.cuda.make_graphed_callables(forward, sample, allow_unused_input=True, pool=pool))
 
 # %% ../../../nbs/model/fast/replays.ipynb #6874e435
 _MOST_CAPTURES = 64
 
 
-def _only_once() -> Callable[[Tensor], None]:
-    passes = count()
+class _Kept(torch.autograd.Function):
+    "A copy of a graph's output, through which the gradient goes back only once."
 
-    def hook(gradient: Tensor) -> None:
-        if next(passes):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor) -> Tensor:
+        ctx.passes = count()
+        return states.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        if next(ctx.passes):
             raise FasthugsError(
                 "A CUDA graph cannot go backward twice for one batch; set learn.model.captures = False."
             )
-
-    return hook
+        return gradient
 
 
 class Replays:
@@ -139,8 +147,6 @@ class Replays:
             self.is_ready = False
             self._secure_gradients()
             if graph := self._graph(encoder, inputs, layout):
-                states = graph(*_tensors(inputs, layout.packing), *(p for p in self.weights if p.requires_grad)).clone()
-                if states.requires_grad:
-                    states.register_hook(_only_once())
-                return states
+                trained = (p for p in self.weights if p.requires_grad)
+                return _Kept.apply(graph(*_tensors(inputs, layout.packing), *trained))
         return encoder(self.base, inputs)
