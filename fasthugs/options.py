@@ -112,7 +112,7 @@ def takes(*targets: Callable[..., object], but: Collection[str] = ()) -> Callabl
     return decorate
 
 # %% ../nbs/options.ipynb #0650baf3
-SCHEDULES = ("linear", "cosine", "wsd")
+SCHEDULES = ("linear", "cosine", "wsd", "constant")
 OPTIMIZERS = ("adamw", "muon")
 RECIPES = (1, 2)  # for presets; the first is that of release 0.1.0
 PRECISIONS = ("auto", "fp32", "tf32", "bf16", "fp16")

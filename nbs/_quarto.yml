@@ -29,6 +29,8 @@ website:
           - docs/classify-and-tag.md
           - docs/evaluating.md
           - docs/runs.md
+          - docs/stages.md
+          - docs/large-corpora.md
           - docs/devices.md
           - docs/extending.md
           - docs/hand-off.md
@@ -66,7 +68,8 @@ website:
                data/masking.ipynb, data/options.ipynb, data/rows.ipynb, data/transforms.ipynb]
           - section: model
             contents:
-              [model/description.ipynb, model/export.ipynb, model/families.ipynb, model/fitting.ipynb, model/heads.ipynb,
+              [model/context.ipynb,
+               model/description.ipynb, model/export.ipynb, model/families.ipynb, model/fitting.ipynb, model/heads.ipynb,
                model/loading.ipynb, model/lora.ipynb, model/origin.ipynb, model/presets.ipynb, model/wrapper.ipynb,
                model/fast/attention.ipynb, model/fast/compiling.ipynb, model/fast/encoders.ipynb,
                model/fast/kernels.ipynb, model/fast/layouts.ipynb, model/fast/logits.ipynb, model/fast/replays.ipynb]
@@ -85,8 +88,9 @@ website:
                probes/retrieval.ipynb]
           - section: runs
             contents:
-              [runs/checkpoints.ipynb, runs/config.ipynb, runs/dry_run.ipynb, runs/folder.ipynb, runs/identity.ipynb,
-               runs/length_and_signals.ipynb, runs/options.ipynb, runs/run.ipynb, runs/seen.ipynb, runs/sizing.ipynb, runs/trial.ipynb,
+              [runs/branching.ipynb, runs/checkpoints.ipynb, runs/config.ipynb, runs/dry_run.ipynb, runs/folder.ipynb, runs/identity.ipynb,
+               runs/length_and_signals.ipynb, runs/options.ipynb, runs/run.ipynb, runs/seen.ipynb, runs/sizing.ipynb,
+               runs/stages.ipynb, runs/trial.ipynb,
                runs/validation.ipynb, runs/reports/logs.ipynb, runs/reports/records.ipynb, runs/reports/trackers.ipynb]
           - section: jobs
             contents:

@@ -17,7 +17,7 @@ from operator import or_
 from types import NoneType
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
-from yaml import SafeLoader
+from yaml import BaseLoader, SafeLoader, YAMLError, load
 
 from ..data.options import DataOptions, MaskOptions
 from ..errors import FasthugsError
@@ -25,7 +25,7 @@ from ..jobs.classify.options import ClassifierOptions, LabelOptions
 from ..jobs.tag.options import TaggerOptions, TagOptions
 from ..options import names
 from ..probes.options import ProbeOptions
-from ..runs.options import ComparisonOptions, RunSettings
+from ..runs.options import ComparisonOptions, RunSettings, Stage
 from ..text.options import ReadOptions, SplitOptions
 
 # %% ../../nbs/cli/flags.ipynb #949c7e4e
@@ -79,11 +79,27 @@ _READERS: dict[object, tuple[str, Callable[[str], object]]] = {
 }
 
 
+def _read_stage(value: object) -> dict[str, object]:
+    with suppress(YAMLError):
+        value = load(value, BaseLoader) if isinstance(value, str) else value
+    if not isinstance(value, dict):
+        raise ValueError("each stage is a mapping, such as {steps: 100, max_seq_len: 1024}")
+    stage, flags = {str(name).replace("-", "_"): one for name, one in value.items() if one is not None}, flags_of(Stage)
+    for name in stage.keys() & flags.keys():  # `Stage` names any others
+        try:
+            stage[name] = read_value(flags[name].kind, stage[name])
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+    return stage
+
+
 def read_value(kind: object, value: object) -> object:
     "`value` as a `kind`, or a `ValueError` that says what it is not."
     kinds, text = (kind, *get_args(kind)), str(value)
     if get_origin(kind) is list:
         return [read_value(kinds[1], one) for one in (value if isinstance(value, list) else [value])]
+    if kind is Stage:
+        return _read_stage(value)
     if not isinstance(value, str | int | float):
         raise ValueError("it takes a single word or number")
     words = [word for part in kinds if get_origin(part) is Literal for word in get_args(part)]
@@ -99,6 +115,7 @@ def read_value(kind: object, value: object) -> object:
 _HEADINGS = {
     "main options": "model out dry_run unlabelled text_col label_col epochs steps time_limit lr bs max_tokens "
     "max_seq_len config",
+    "stages and branches": "tokens stages branch",
     "validation": "valid valid_pct test test_pct parts watch eval_every patience restore_best valid_seed allow_overlap",
     "probes at each validation": "pairs good_col bad_col within_word retrieval query_col cloze answer_col",
     "a dataset from the Hugging Face Hub": "dataset dataset_config split valid_split test_split first dataset_revision",
@@ -122,7 +139,7 @@ def _under_headings(names: Collection[str]) -> dict[str, list[str]]:
 
 # %% ../../nbs/cli/flags.ipynb #e3d49561
 _METAVARS = dict.fromkeys(["config", "valid", "test", "unlabelled", "watch", "pairs", "retrieval", "cloze"], "FILE")
-_METAVARS |= {"report_to": "NAME", "time_limit": "TIME"}
+_METAVARS |= {"stages": "STAGE", "branch": "DIR", "report_to": "NAME", "time_limit": "TIME"}
 
 
 def _keywords(name: str, flag: Flag) -> dict[str, Any]:
@@ -215,7 +232,7 @@ _FINE_TUNING = _RUN | {
     "model": Flag(list[str], f"one or several encoders, each {_A_MODEL}"),
     **flags_of(ComparisonOptions),
     "test_split": Flag(str, "the dataset's split to test on", metavar="NAME"),
-    **flags_of(RunSettings, but=["train_mlm_probability", *names(ProbeOptions)]),
+    **flags_of(RunSettings, but=["train_mlm_probability", "tokens", "stages", "branch", *names(ProbeOptions)]),
 }
 
 # %% ../../nbs/cli/flags.ipynb #b3bc6091

@@ -36,7 +36,7 @@ from ..model.lora import check_lora
 from ..model.presets import preset_named
 from ..options import RECIPES, check_counts, check_whole
 from ..runs.folder import kept_instead
-from ..runs.options import ComparisonOptions, RunSettings
+from ..runs.options import ComparisonOptions, RunSettings, naming_stage
 from ..text.reading.sources import Paths, matches_in
 from ..text.writing import write_table
 
@@ -92,7 +92,19 @@ def _trained(job: Job, settings: Keywords, make: Callable[..., Any]) -> EncoderL
     return learn
 
 # %% ../../nbs/cli/training.ipynb #2b85d554
+def _with_stage_data(settings: Keywords) -> Keywords:
+    "`settings` with the stages' data as paths that exist. The first stage's stands in for the run's."
+    stages = [stage | ({"data": Paths(stage["data"])} if "data" in stage else {}) for stage in settings["stages"]]
+    for number, stage in enumerate(stages, 1):
+        with naming_stage(number):
+            matches_in(stage.get("data"))
+    first = [] if settings["dataset"] or not stages else settings["stages"][0].get("data", [])
+    return settings | {"stages": stages, "data": settings["data"] or first}
+
+
 def pretrain(settings: Keywords) -> str | None:
+    settings = _with_stage_data(settings) if settings["stages"] else settings
+    settings |= {"model": settings["model"] or settings["branch"]}
     is_auto = settings["model"] == "auto" and not Path("auto/config.json").exists()
     settings = _with_kept_start(
         _checked("pretrain", PRETRAINING, settings | {"scratch": settings["scratch"] or is_auto})

@@ -114,7 +114,8 @@ def model_card(model: WrappedModel, facts: Mapping[str, object]) -> str:
     if data := part_of(facts, "data"):
         parts += ["## Data", _table(["size", "count"], data.items())]
     shown = {"data", "results", "plot", "columns", "written by", *figures}
-    settings = {name: value for name, value in facts.items() if name not in shown} | library_versions()
+    settings = {name: value for name, value in facts.items() if name not in shown}
+    settings |= ({"context extended": model.longer_context} if model.longer_context else {}) | library_versions()
     settings |= {"seed": str(settings["seed"])} if "seed" in settings else {}  # no thousands separators
     return "\n\n".join([*parts, "## Training", _table(["setting", "value"], settings.items())]) + "\n"
 
@@ -128,7 +129,7 @@ def _input_names(model: WrappedModel) -> list[str]:
     return [name for name in names if takes_segments or name != "token_type_ids"]
 
 # %% ../../nbs/model/description.ipynb #0f83d3b9
-def _longest_trained(model: WrappedModel) -> int | None:
+def longest_trained(model: WrappedModel) -> int | None:
     "The longest rows that the model is known to have trained on, here or before; else the most that it takes."
     stated = model.vocab.tok.model_max_length
     known = [model.trained_length or 0, stated if model.origin.pretrained and stated < 1e9 else 0]
@@ -141,7 +142,7 @@ def write_companions(model: WrappedModel, folder: Path, max_length: int | None =
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
     tok = copy.copy(model.vocab.tok)
-    tok.model_max_length = max_length or _longest_trained(model) or tok.model_max_length
+    tok.model_max_length = max_length or longest_trained(model) or tok.model_max_length
     if extension := tok.init_kwargs.get(EXTENSION_KEY):  # whose base may be a folder, and is not needed beside a model
         tok.init_kwargs = tok.init_kwargs | {EXTENSION_KEY: {"pieces": extension["pieces"]}}
     tok.model_input_names = _input_names(model)

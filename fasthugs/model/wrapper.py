@@ -71,6 +71,7 @@ class WrappedModel(nn.Module):
     fixed: frozenset[str] = frozenset()  # weights of `hf_model` that never train, so that no checkpoint needs them
     last_settings: Mapping[str, object] | None = None  # those of its last run, which an export keeps
     trained_length: int | None = None  # the longest rows that it has been trained on here
+    longer_context: str | None = None  # how its context was extended here, in words
     checked: frozenset[tuple] = frozenset()  # the conditions in which the fast path has agreed with the stock one
     captures = True  # whether a fit on CUDA replays the encoder from graphs
     replays: Replays | None = None  # those of the current fit

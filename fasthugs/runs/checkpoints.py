@@ -39,9 +39,10 @@ from fasthugs.folders import (
     writing_to,
 )
 from ..hub import checkpoint_steps
+from ..model.context import grown_to
 from ..model.description import checkpoint_files
 from ..options import check_counts
-from .identity import check_same_run, identity_of
+from .identity import OF_BATCHES, check_same_run, identity_of
 from .reports.records import named_columns
 from .seen import write_seen
 from ..train.learner import ObjectiveLearner
@@ -141,10 +142,12 @@ class CheckpointFolder:
             recovered(self.path / old.stem[1:])
         return checkpoint_steps(self.path.parent)
 
-    def glance(self) -> Tree:
-        "The newest readable `state.json`, without verifying it or loading tensors; empty if there is none."
+    def glance(self, verified: bool = False) -> Tree:
+        "The newest readable `state.json`, without loading tensors; empty if there is none."
         for step in reversed(self.steps()):
-            with suppress(OSError, ValueError, KeyError, TypeError):
+            with suppress(OSError, ValueError, KeyError, TypeError, DamagedCheckpointError):
+                if verified:
+                    check_undamaged(self.at(step))
                 if (state := json.loads((self.at(step) / "state.json").read_bytes()))["identity"]:
                     return state
         return {}
@@ -177,6 +180,18 @@ class CheckpointFolder:
             shutil.rmtree(leftover, ignore_errors=True)
 
 # %% ../../nbs/runs/checkpoints.ipynb #5317a2a2
+def fitted_moments(learn: ObjectiveLearner, saved: Tree) -> Tree:
+    "The `saved` state of the optimizer, with rows for any positions that the model has gained."
+    if not (learn.model.longer_context and "param_groups" in saved):
+        return saved
+    weights, config = [p for group in learn.opt.opt.param_groups for p in group["params"]], learn.hf_model.config
+    moments = {
+        at: {name: grown_to(weights[at], moment, config) for name, moment in own.items()}
+        for at, own in saved["state"].items()
+    }
+    return saved | {"state": moments}
+
+
 def keep_split(learn: ObjectiveLearner, began: Tree) -> None:
     "Give `learn` the split of the run that has the identity `began`."
     if migrate.is_old(began):
@@ -223,7 +238,7 @@ class Checkpointing(RunCallback):
                 "ask for more steps, epochs or time to extend it."
             )
             raise CancelFitException
-        if found:
+        if found and not learn.live.begins_stage:
             learn.say(f"Resuming {self.folder} from step {learn.state.step:,}.")
         notes = {"columns": named_columns(learn.dls), "max_seq_len": learn.dls.train.max_seq_len}
         self.stock_files = {} if learn.ranks.rank else checkpoint_files(learn.model, notes)
@@ -239,20 +254,25 @@ class Checkpointing(RunCallback):
 
     def _set_weights(self, checkpoint: Checkpoint) -> None:
         # The identity has vouched for the names. Tied and fixed weights are not there, and spare ones are.
-        self.learn.hf_model.load_state_dict(checkpoint.weights, strict=False)
+        own, config = self.learn.hf_model.state_dict(), self.learn.hf_model.config
+        weights = {name: grown_to(own.get(name, saved), saved, config) for name, saved in checkpoint.weights.items()}
+        self.learn.hf_model.load_state_dict(weights, strict=False)
         self.learn.objective.load_state_dict(checkpoint.state.get("objective", {}), strict=False)
 
     def _resume(self, checkpoint: Checkpoint) -> None:
         learn, saved = self.learn, checkpoint.state
-        check_same_run(saved["identity"], self.identity, self.folder)
-        state = TrainingState(**saved["state"])
+        state = TrainingState(**saved["state"] | {"stages": learn.state.stages})
+        learn.live.begins_stage = state.stage < learn.state.stage
+        check_same_run(saved["identity"], self.identity, self.folder, learn.live.begins_stage)
+        if learn.live.begins_stage:
+            state.begin_stage(with_new_pass=any(saved["identity"][name] != self.identity[name] for name in OF_BATCHES))
         state.stop_reason = state.stop_reason if state.finished else None
         learn.restore(state)
         for cb in learn.cbs:
             if isinstance(cb, RunCallback) and cb.name in saved["callbacks"]:
                 cb.load_state_dict(saved["callbacks"][cb.name])
         self._set_weights(checkpoint)
-        learn.opt.load_state_dict(saved["optimizer"])
+        learn.opt.load_state_dict(fitted_moments(learn, saved["optimizer"]))
         set_generator_states(saved["generators"], learn.device)
         learn.live.seconds_to_finish |= saved["closing_costs"]
         learn.live.was_finished = state.finished

@@ -15,7 +15,7 @@ import yaml
 from fastai.callback.core import Callback, TrainEvalCallback
 from fastai.learner import Recorder
 
-from ..data.dataloaders import options_of
+from ..data.dataloaders import absolute_paths, options_of
 from ..errors import FasthugsError
 from ..hub import located
 from ..model.origin import weights_sample
@@ -23,7 +23,7 @@ from ..model.presets import preset_named
 from ..options import CONFIG_FORMAT, names
 from ..probes.chosen import PROBES
 from .identity import batching_of
-from .options import RunSettings
+from .options import RunSettings, Stage
 from .validation import watched_sources
 from ..text.storage.cache import origin_of
 from ..text.vocabulary.vocab import Vocab
@@ -34,9 +34,15 @@ Config = dict[str, object]
 EARLIER_TRAINING = "earlier training"
 
 
+class _StageEntries(dict):
+    "The only mapping that a config file has within it."
+
+
 def is_plain(value: object) -> bool:
     "Whether a flag could have given `value`."
-    return all(map(is_plain, value)) if isinstance(value, list) else isinstance(value, str | int | float | None)
+    if isinstance(value, list):
+        return all(is_plain([*one.values()] if isinstance(one, _StageEntries) else one) for one in value)
+    return isinstance(value, str | int | float | None)
 
 # %% ../../nbs/runs/config.ipynb #c031629e
 def _is_as_named(vocab: Vocab) -> bool:
@@ -83,6 +89,15 @@ def _hub_entries(config: dict) -> Config:
     return entries
 
 # %% ../../nbs/runs/config.ipynb #c18733fd
+def _stage_entries(stage: Stage) -> _StageEntries:
+    entries = _StageEntries({name: _as_builtin(value) for name, value in stage.given.items()})
+    if stage.weights:
+        entries["weights"] = list(map(float, stage.weights))
+    if stage.data is not None:
+        entries["data"] = absolute_paths(stage.data) or ...
+    return entries
+
+
 def resolved_config(learn: ObjectiveLearner, settings: RunSettings, cbs: Iterable[Callback] = ()) -> Config:
     "Every setting of a run as it turned out. One that was given in Python has a value that is not plain."
     dl, origin, options = learn.dls.train, learn.model.origin, options_of(learn.dls)
@@ -105,6 +120,8 @@ def resolved_config(learn: ObjectiveLearner, settings: RunSettings, cbs: Iterabl
         "rules": options.cleaners or None,
         **dl.config_entries(options),
         **vars(settings),
+        "stages": settings.stages and list(map(_stage_entries, settings.stages)),
+        "branch": located(origin.name) if settings.branch else None,
         "overwrite": None,  # a permission for one start
     }
     for name in PROBES:
@@ -128,4 +145,5 @@ def config_text(config: Config) -> str:
     comment = f"# Repeat this run with: fasthugs {command} --config config.yml --out NEW_FOLDER\n"
     if in_code := ", ".join(name for name in needed if name not in plain):
         comment = f"# This file alone does not repeat the run.\n# Given in Python, and so missing here: {in_code}\n"
+    plain |= {"stages": list(map(dict, config["stages"]))} if "stages" in plain else {}  # type: ignore[call-overload]
     return comment + yaml.safe_dump({"format": CONFIG_FORMAT, **plain}, sort_keys=False, allow_unicode=True)

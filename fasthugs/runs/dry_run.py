@@ -30,7 +30,7 @@ from ..data.dataloaders import options_of
 from ..data.loader import ShuffledSortedDL
 from ..devices.choice import watching_memory
 from ..devices.hogwild import Hogwild
-from ..errors import FasthugsError, FasthugsWarning
+from ..errors import FasthugsWarning
 from ..folders import PathLike, writing_to
 from ..options import from_keywords
 from ..probes.chosen import means
@@ -234,6 +234,7 @@ class DryRunReport:
     settings: RunSettings  # with all defaults filled in
     max_tokens: int | None
     warnings: tuple[str, ...]
+    stages: tuple["DryRunReport", ...] = ()  # the same for each, if the run has stages
 
     def __repr__(self) -> str:
         parts = f"validating {in_time(self.validation_seconds)}, saving {in_time(self.saving_seconds)}"
@@ -246,6 +247,9 @@ class DryRunReport:
             "disk for checkpoints": f"{in_bytes(self.disk)}, including the exported model",
             "expected duration": f"{in_time(self.seconds)} ({parts})",
         }
+        for number, stage in enumerate(self.stages, 1):
+            sizes = f"{stage.steps:,} steps, {stage.tokens:,} tokens, {in_bytes(stage.peak_memory)}"
+            lines[f"stage {number}"] = f"{sizes}, {in_time(stage.seconds)}"
         return "\n".join(
             [*(f"{name:<22}{text}" for name, text in lines.items()), *map("warning: {}".format, self.warnings)]
         )
@@ -288,8 +292,9 @@ def _forecast(steps: int, per_pass: int, settings: RunSettings, costs: Costs, ch
     return _Forecast(training + validating + saving, validating, saving, saves)
 
 # %% ../../nbs/runs/dry_run.ipynb #6e8f2af1
-def _report(run: Run, has_folder: bool) -> DryRunReport:
-    learn, settings = run.learn, run.settings
+def _stage_report(run: Run, settings: RunSettings, place: Path) -> tuple[DryRunReport, int]:
+    "The report on one stage, and the bytes of its checkpoint."
+    learn = run.learn
     remarks, batches = remarks_on(learn.dls), Batches(learn.dls.train)
     costs = measured_costs(learn, settings, [learn.dls.valid, *run.watched.values()])
     if run.probes:
@@ -298,19 +303,14 @@ def _report(run: Run, has_folder: bool) -> DryRunReport:
         costs.validation += perf_counter() - began
     weights = sum(weight.nbytes for weight in distinct_weights(learn.model).values())
     size = sum(p.nbytes for p in learn.model.free_parameters()) + costs.optimizer_bytes
-    place = next(path for path in (run.folder, *run.folder.absolute().parents) if path.exists())
-    checkpoint, free = learn.ranks.lead(lambda: (writing_seconds(size, place), shutil.disk_usage(place).free))
+    checkpoint = learn.ranks.lead(lambda: writing_seconds(size, place))
     per_pass, limit = _steps_in_a_pass(batches, settings, learn.ranks.size), settings.time_limit
     forecast = partial(_forecast, per_pass=per_pass, settings=settings, costs=costs, checkpoint=checkpoint)
-    lengths = list(filter(None, (settings.steps, per_pass * (settings.epochs or 0))))
+    by_tokens = math.ceil((settings.tokens or 0) * per_pass / int(batches.tokens.sum()))
+    lengths = list(filter(None, (settings.steps, per_pass * (settings.epochs or 0), by_tokens)))
     steps = min(lengths) if lengths else max(bisect(range(1, 10**12), limit, key=lambda n: forecast(n).seconds), 1)
     time = forecast(steps)
     disk = size * min(time.checkpoints, settings.keep + 1 + bool(costs.validation)) + weights  # one is being written
-    if lengths and limit and limit < time.seconds:
-        starts = math.ceil(time.seconds / limit)
-        remarks.append(f"The run will pause at its time_limit, so you will have to start it {starts:,} times in all.")
-    if has_folder and disk > free:
-        remarks.append(f"{place} has only {in_bytes(free)} free; lower keep, or choose another disk.")
     return DryRunReport(
         tokens=round(int(batches.tokens.sum()) * steps / per_pass),
         steps=steps,
@@ -326,15 +326,33 @@ def _report(run: Run, has_folder: bool) -> DryRunReport:
         settings=settings,
         max_tokens=learn.dls.train.max_tokens,
         warnings=tuple(remarks),
-    )
+    ), size
+
+
+def _report(run: Run, has_folder: bool) -> DryRunReport:
+    place, parts = next(path for path in (run.folder, *run.folder.absolute().parents) if path.exists()), []
+    for number in range(1, len(run.stages) + 1):
+        with run.in_stage(number) as stage:
+            parts.append(_stage_report(run, stage.settings, place))
+    (stages, sizes), last = zip(*parts), run.stages[-1].settings
+    summed = "tokens steps passes seconds validation_seconds saving_seconds".split()
+    whole = {name: sum(getattr(stage, name) for stage in stages) for name in summed}
+    whole |= {name: max(getattr(stage, name) for stage in stages) for name in ("peak_memory", "disk")}
+    whole["disk"] += sum(sizes[:-1])
+    remarks = list(dict.fromkeys(remark for stage in stages for remark in stage.warnings))
+    if (last.steps or last.epochs or last.tokens) and last.time_limit and last.time_limit < whole["seconds"]:
+        starts = math.ceil(whole["seconds"] / last.time_limit)
+        remarks.append(f"The run will pause at its time_limit, so you will have to start it {starts:,} times in all.")
+    if has_folder and whole["disk"] > (free := run.learn.ranks.lead(lambda: shutil.disk_usage(place).free)):
+        remarks.append(f"{place} has only {in_bytes(free)} free; lower keep, or choose another disk.")
+    own = stages if run.settings.stages else ()
+    return replace(stages[-1], **whole, settings=run.settings, warnings=tuple(remarks), stages=own)
 
 # %% ../../nbs/runs/dry_run.ipynb #bdc40309
 def dry_run(learn: ObjectiveLearner, out: PathLike | None = None, **kwargs: object) -> DryRunReport:
     "Print and return what `learn.fit_run(out, ...)` would take. Nothing is written, and `learn` stays as it is."
     with TemporaryDirectory() as scratch:
         run = Run(learn, scratch if out is None else out, from_keywords(RunSettings, kwargs))
-        if not len(learn.dls.train):
-            raise FasthugsError("The training set is empty; give more documents, or a smaller validation set.")
         with left_as_it_was(learn):
             run.prepare(writes=False)
             report = _report(run, has_folder=out is not None)

@@ -41,7 +41,7 @@ def _meaning(name: PathLike) -> str:
     return str(path.parent if path.name == "model" else path)
 
 
-def _link_or_copy(source: str, target: str) -> None:
+def link_or_copy(source: str, target: str) -> None:
     with suppress(OSError):  # another file system
         if source.endswith(".safetensors"):  # which are replaced and never edited
             return os.link(source, target)
@@ -61,7 +61,7 @@ def keep_start(learn: ObjectiveLearner, folder: Path) -> None:
         ours = shutil.ignore_patterns("state.*", "manifest.json", "fasthugs-model.json", "fasthugs-start.json", ".*")
         with new_folder(folder / role) as partial:
             whole = completed(source, learn.model.vocab.hub)
-            shutil.copytree(whole, partial, ignore=ours, copy_function=_link_or_copy, dirs_exist_ok=True)
+            shutil.copytree(whole, partial, ignore=ours, copy_function=link_or_copy, dirs_exist_ok=True)
             write_json(marker(partial, "start"), {"format": 1, "names": [_meaning(asked), _meaning(source)]})
 
 # %% ../../nbs/runs/folder.ipynb #7c9f5d1f
@@ -114,6 +114,8 @@ def check_model_is_safe(folder: Path) -> None:
     newest = max(CheckpointFolder(folder).steps(), default=0)
     if any(folder.glob("model/*.safetensors")) and newest < last_export(folder).get("step", 1):
         raise replacing_error(folder / "model")
+    if not newest and any(folder.glob("stages/*/*.safetensors")):
+        raise replacing_error(folder / "stages")
 
 # %% ../../nbs/runs/folder.ipynb #a3e2d23d
 def _opening(learn: ObjectiveLearner, config: Config) -> Iterator[str]:
@@ -122,10 +124,15 @@ def _opening(learn: ObjectiveLearner, config: Config) -> Iterator[str]:
     counts = f"{total:,}" if trained == total else f"{trained:,} of {total:,}"
     sizes = f"{counts} parameters on {train.n:,} rows ({len(train):,} batches an epoch)"
     masking = f", {rate:.0%} masking in training" if (rate := config["train_mlm_probability"]) else ""
-    length = "".join(f"{config[name]:,} {name[:-1]}(s), " for name in ("epochs", "steps") if config[name])
+    length = "".join(f"{config[name]:,} {name[:-1]}(s), " for name in ("epochs", "steps", "tokens") if config[name])
     plan = f"{length}{config['schedule']} schedule, peak lr {config['lr']}{masking}"
     where = f"{learn.ranks.size} ranks on {learn.device.type}" if learn.ranks.size > 1 else learn.device
-    yield f"Training {sizes}; {plan}; {where}, {config['precision']}."
+    stage = f"Stage {learn.state.stage} of {learn.state.stages}. " if config["stages"] else ""
+    yield f"{stage}Training {sizes}; {plan}; {where}, {config['precision']}."
+    if learn.model.longer_context:
+        yield f"The context has been extended {learn.model.longer_context}."
+    if learn.state.stage > 1:
+        return
     inherited = inherited_settings(learn.model, learn.objective.command)
     if kept := ", ".join(f"{name} {value}" for name, value in inherited.items() if config[name] == value):
         yield f"Using the settings that this model was trained with: {kept}. Give a setting yourself to override it."
@@ -156,8 +163,9 @@ class RunFolder(RunCallback):
 
     order = Order.FOLDER
 
-    def __init__(self, folder: Path, config: Config, asked: RunSettings) -> None:
+    def __init__(self, folder: Path, config: Config, asked: RunSettings, stage: Config | None = None) -> None:
         self.folder, self.config, self.asked = folder, config, asked
+        self.current = config | (stage or {})  # as the stage has them
 
     @property
     def validation_flatters(self) -> bool:
@@ -188,7 +196,7 @@ class RunFolder(RunCallback):
             write_seen(learn, self.folder, True)
         if not learn.state.step:
             keep_start(learn, self.folder)
-        learn.say("\n".join(_opening(learn, self.config)))
+        learn.say("\n".join(_opening(learn, self.current)))
 
     def state_dict(self) -> dict[str, object]:
         return {"trained_before": EARLIER_TRAINING in self.config}
@@ -201,8 +209,9 @@ class RunFolder(RunCallback):
         "What the card says about the weights of `step`."
         learn, log = self.learn, self.folder / "metrics.jsonl"
         facts = {
-            name: value for name in _IN_THE_CARD if (value := self.config.get(name)) is not None and is_plain(value)
+            name: value for name in _IN_THE_CARD if (value := self.current.get(name)) is not None and is_plain(value)
         }
+        facts |= {"stages": f"{learn.state.stage}, with the settings of the last"} if learn.state.stage > 1 else {}
         facts |= {"steps": learn.state.step, "tokens": learn.state.tokens, "weights from step": step}
         from_log = results_for_card(read_metrics(log), step) if learn.ranks.rank == 0 and log.exists() else {}
         if self.validation_flatters:
@@ -225,6 +234,8 @@ class RunFolder(RunCallback):
 
     def after_fit(self) -> None:
         learn, state, merit = self.learn, self.learn.state, self.learn.objective.merit
+        if state.stage_ended and not state.finished:
+            return
         how = _ENDINGS.get(str(state.stop_reason), "Finished")
         ending = f"{how} after {state.step:,} steps and {state.tokens:,} tokens."
         is_worse = state.best_metrics and state.first_metrics and merit(state.best_metrics) < merit(state.first_metrics)

@@ -15,8 +15,10 @@ from typing import Any
 
 from fastai.callback.core import CancelFitException
 
+from ..data.loader import own_loader
 from ..errors import FasthugsError, outliving_readers, stopping_signals
 from .options import in_seconds
+from .sizing import step_tokens
 from ..train.order import Order
 from ..train.state import STOP_REASONS, RunCallback
 
@@ -29,23 +31,36 @@ def _describe(goal: dict[str, float]) -> str:
 
 # %% ../../nbs/runs/length_and_signals.ipynb #d93091f4
 class RunLength(RunCallback):
-    "Ends a run by steps, epochs or time, and knows how far along it is."
+    "Ends a run or a stage by steps, epochs, tokens or time, and knows how far along it is."
 
     order = Order.LENGTH
 
     def __init__(
-        self, steps: int | None = None, epochs: int | None = None, time_limit: float | str | timedelta | None = None
+        self,
+        steps: int | None = None,
+        epochs: int | None = None,
+        time_limit: float | str | timedelta | None = None,
+        tokens: int | None = None,
+        part: tuple[float, float] = (0, 1),  # for a stage: how much of the run is done before it, and after it
     ) -> None:
-        seconds = None if time_limit is None else in_seconds(time_limit)
-        self.goal: dict[str, float] = {name: value for name, value in (("steps", steps), ("epochs", epochs)) if value}
+        seconds, self.part = None if time_limit is None else in_seconds(time_limit), part
+        counts = {"steps": steps, "epochs": epochs, "tokens": tokens}
+        self.goal: dict[str, float] = {name: value for name, value in counts.items() if value}
         self.goal = self.goal or {"time": seconds or math.inf}
         self.pause_after = None if self.is_timed else seconds
 
     def before_fit(self) -> None:
-        self.begun = dict.fromkeys(("steps", "epochs", "time"), 0.0)  # where the schedule starts
+        self.origin = dict.fromkeys(("steps", "epochs", "tokens", "time"), 0.0)  # where the stage starts
+        self.begun = dict(self.origin)  # where its schedule starts, counted from there
+        self.step_tokens = self._step_tokens() if "tokens" in self.goal else 0.0
         self.resumed_at = self.longest_step = 0.0
         self.awaits_compiler = self.learn.model.compiles_layers
         self.learn.live.length = self
+
+    def _step_tokens(self) -> float:
+        learn, accumulation = self.learn, self.learn.live.accumulation
+        train = own_loader(learn.dls.train, "A length in tokens")
+        return step_tokens(train, learn.ranks.size, learn.live.batches_per_step, getattr(accumulation, "tokens", None))
 
     @property
     def is_timed(self) -> bool:
@@ -55,17 +70,19 @@ class RunLength(RunCallback):
     @property
     def first_step(self) -> float:
         "The step after which the current schedule began."
-        return self.begun["steps"]
+        return self.origin["steps"] + self.begun["steps"]
 
     @property
     def steps_left(self) -> float:
         "The steps still to take; infinite unless `steps` was given."
-        return self.goal.get("steps", math.inf) - self.learn.state.step
+        return self.goal.get("steps", math.inf) + self.origin["steps"] - self.learn.state.step
 
     def _position(self, ahead: float = 0) -> dict[str, float]:
         state = self.learn.state
         epochs = state.epoch + (state.batch + ahead) / len(self.learn.dls.train)
-        return {"steps": state.step + ahead, "epochs": epochs, "time": state.elapsed}
+        tokens = state.tokens + ahead * self.step_tokens
+        now = {"steps": state.step + ahead, "epochs": epochs, "tokens": tokens, "time": state.elapsed}
+        return {name: value - self.origin[name] for name, value in now.items()}
 
     @property
     def reserve(self) -> float:
@@ -79,6 +96,10 @@ class RunLength(RunCallback):
         return min(
             1.0, max((now[name] - self.begun[name]) / max(end - self.begun[name], 1e-9) for name, end in ends.items())
         )
+
+    def of_run(self, fraction: float) -> float:
+        "How much of the run is done at this `fraction` of the stage."
+        return self.part[0] + (self.part[1] - self.part[0]) * fraction
 
     def _reason(self) -> str | None:
         now = self._position()
@@ -112,15 +133,20 @@ class RunLength(RunCallback):
 
     def after_fit(self) -> None:
         state = self.learn.state  # by the clock, the first step is at the foot of the warm-up
-        if state.stop_reason == "time" and state.step - self.first_step < 2 and not self.learn.live.was_finished:
+        steps = state.step - self.begun["steps"]
+        if state.stop_reason == "time" and state.finished and steps < 2 and not self.learn.live.was_finished:
             raise FasthugsError("The time_limit left room for only one step, which has learnt nothing; raise it.")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"goal": self.goal, "begun": self.begun}
+        return {"goal": self.goal, "begun": self.begun, "origin": self.origin}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if self.learn.live.begins_stage:
+            self.origin = self._position()
+            return
+        self.origin, self.begun = saved.get("origin", self.origin), self.begun | saved["begun"]
         state, now = self.learn.state, self._position()
-        self.begun, self.resumed_at = saved["begun"], state.elapsed
+        self.resumed_at = now["time"]
         if saved["goal"] == self.goal:
             return
         change = f"from {_describe(saved['goal'])} to {_describe(self.goal)}"

@@ -20,21 +20,26 @@ from fastai.data.core import DataLoaders
 from fastcore.foundation import L
 
 from .. import migrate
-from ..data.loader import own_loader
+from ..data.dataloaders import with_loaders
+from ..data.loader import own_loader, own_loaders
 from ..devices.choice import choose_device
 from ..devices.hogwild import Hogwild
 from ..errors import FasthugsError, in_notebook
 from ..folders import PathLike, check_not_input, check_ours
 from ..hub import saved_settings
+from ..model.context import extend_context
 from ..model.description import inherited_settings, settings_to_remember
+from .branching import Branch, KeepStages, branch_folder
 from .checkpoints import CheckpointFolder, Checkpointing, Tree, keep_split
 from .config import Config, resolved_config
 from .folder import RunFolder, back_to_start, check_model_is_safe
+from .identity import batching_of, described
 from .length_and_signals import RunLength, StopOnSignal
 from .options import CONTINUED, FROM_SCRATCH, RunSettings, in_seconds
 from .reports.logs import NotebookReport, RunLog
 from .seen import hold_apart
 from .sizing import fill_batches, is_worth_compiling
+from .stages import InStage, PlannedStage, check_begun, next_stretch, planned_stages, stage_identity
 from .trial import OPT_FUNCS, found_lr, stepping, with_batch_size
 from fasthugs.runs.validation import (
     ValidateEvery,
@@ -47,8 +52,8 @@ from ..text.randomness import derive
 from ..train.learner import ObjectiveLearner
 from ..train.precision import MixedPrecision
 from ..train.pruning import MagnitudePruning
-from ..train.schedule import Schedule
-from ..train.state import Callbacks, TrainingState, overriding, seeded
+from ..train.schedule import Schedule, Stretch
+from ..train.state import STOP_REASONS, Callbacks, TrainingState, overriding, seeded
 from ..train.stepping import SafeStep, TokenAccumulation
 
 # %% ../../nbs/runs/run.ipynb #bf5ce4b0
@@ -72,6 +77,8 @@ def resolved_settings(
         defaults.pop("accumulate_tokens", None)
     usual = CONTINUED if learn.model.origin.pretrained else FROM_SCRATCH
     inherited = inherited_settings(learn.model, learn.objective.command)
+    if inherited.get("schedule") == "constant":  # which is waiting for its decay
+        inherited |= {"schedule": "linear"} | ({"warmup": 0.0} if settings.branch else {})
     settings = settings.with_defaults(**defaults).with_defaults(
         accumulate=1,
         restore_best=bool(settings.patience or not learn.dls.train.is_labelled or _can_choose(learn.dls)),
@@ -88,7 +95,7 @@ def resolved_settings(
         device=str(settings.device),
         time_limit=settings.time_limit and in_seconds(settings.time_limit),
     )
-    if not len(learn.dls.train):  # `fit` says what is wrong with that
+    if not len(learn.dls.train):  # the run says what is wrong with that
         return settings
     if learn.dls.train.finds_max_tokens and not began.get("bs"):  # a run that began with `bs` stays with that
         settings = with_batch_size(learn, settings, began.get("max_tokens"))
@@ -142,10 +149,14 @@ class Run:
         check_not_input(self.folder / "checkpoints", learn.input_folders)
         if not settings.overwrite:
             learn.ranks.lead(lambda: check_model_is_safe(self.folder))
-        saved = learn.ranks.lead(CheckpointFolder(self.folder).glance)
-        self.began: Tree = saved.get("identity", {})  # empty at the first start
-        self.was_finished = TrainingState(stop_reason=saved.get("state", {}).get("stop_reason")).finished
-        self.step: Tree = saved.get("callbacks", {}).get("token_accumulation", {})  # the `batches` of how many `ranks`
+        # A damaged checkpoint may be of a later stage than the one to resume.
+        self.saved = saved = learn.ranks.lead(lambda: CheckpointFolder(self.folder).glance(bool(settings.stages)))
+        self.state, callbacks = TrainingState(**saved.get("state", {})), saved.get("callbacks", {})
+        self.record: Tree = callbacks.get("in_stage", {})
+        # Both are of the run's own settings, from which the stages carry on.
+        self.began: Tree = saved.get("identity", {}) | self.record.get("began", {})  # empty at the first start
+        self.step: Tree = self.record.get("step") or callbacks.get("token_accumulation", {})  # `batches`, `ranks`
+        self.signals, self.report = StopOnSignal(), NotebookReport(self.folder)
 
     def prepare(self, writes: bool = True) -> None:
         "Settle all that training needs. Only if it `writes` may this leave a plot in the folder."
@@ -156,9 +167,22 @@ class Run:
         self.probes = watched_probes(learn, self.settings)
         back_to_start(learn, self.folder, self.began)
         keep_split(learn, self.began)
+        self.branch = branch_folder(learn, self.settings.branch) if self.settings.branch and not self.began else None
+        if self.settings.stages and not learn.dls.train.asked_seq_len:  # validate on the rows of the first stage
+            for dl in learn.dls.loaders:
+                dl.asked_seq_len = min(dl.max_seq_len, self.settings.stages[0].max_seq_len or dl.max_seq_len)
         self.settings = resolved_settings(learn, self._as_it_began(), self.began, self.folder if writes else None)
         self.watched = watched_loaders(learn, sources)
         hold_apart(learn, self.watched.values(), self.folder if self.began else None)
+        if not len(learn.dls.train):
+            raise FasthugsError("The training set is empty; give more documents, or a smaller validation set.")
+        self.stages = planned_stages(learn, self.settings, self.watched.values())
+        self.own_batching = batching_of(learn.dls.train)
+        self.identities = [stage_identity(learn, stage) for stage in self.stages]
+        if self.settings.stages or self.state.stage > 1:
+            check_begun(self.record.get("stages", ()), self.identities, not self.state.stage_ended, self.folder)
+        begun = self.record.get("stretches", [Stretch()] if self.began else [])
+        self.stretches = [Stretch(*stretch) for stretch in begun]
 
     def _computing_as_before(self, config: Config) -> RunSettings:
         "On a CPU, where resuming is exact, keep the precision and the compiling of the last start, if it can."
@@ -166,7 +190,7 @@ class Run:
         is_open = settings.precision == "auto" and not any(isinstance(cb, MixedPrecision) for cb in learn.cbs)
         if is_open and before in ("fp32", learn.precision_with()):
             settings = replace(settings, precision=str(before))
-        goes_on = learn.model.encoder and not (self.was_finished or settings.hogwild)  # an extension is counted anew
+        goes_on = learn.model.encoder and not (self.state.finished or settings.hogwild)  # an extension is counted anew
         return settings.with_defaults(compile=config.get("compile")) if goes_on else settings
 
     def _as_it_began(self) -> RunSettings:
@@ -176,32 +200,97 @@ class Run:
         if learn.device.type == "cpu":
             settings = self._computing_as_before(config)
         if not settings.has_length:
-            settings = settings.with_defaults(**{name: config.get(name) for name in ("epochs", "steps", "eval_every")})
+            settings = settings.with_defaults(
+                **{name: config.get(name) for name in ("epochs", "steps", "tokens", "eval_every")}
+            )
         if migrate.is_old(self.began):
             settings = migrate.as_it_began(learn, settings, self.began, config)
         if step and not (self.began.get("accumulate_tokens") or learn.dls.train.finds_max_tokens):
             settings = settings.with_defaults(accumulate=step["batches"] * step["ranks"] // learn.ranks.size or 1)
         return settings
 
+    @contextmanager
+    def in_stage(self, number: int) -> Iterator[PlannedStage]:
+        "Within the block, the learner has the loaders of stage `number`. Its model keeps the context."
+        learn, model, own, stage = self.learn, self.learn.model, self.learn.dls, self.stages[number - 1]
+        for one in self.stages[:number]:
+            extend_context(model, one.asked.max_seq_len or 0)
+            model.trained_length = max(model.trained_length or 0, one.train.max_seq_len)
+        for dl in own_loaders(*own.loaders) if model.longer_context else ():
+            dl.model_limit = model.max_length
+        stage.train.passes_trained = own.train.passes_trained
+        learn.dls = own if stage.train is own.train else with_loaders(own, [stage.train, *own.loaders[1:]])
+        try:
+            yield stage
+        finally:
+            learn.dls, own.train.passes_trained = own, stage.train.passes_trained
+
+    def _record(self, number: int) -> Tree:
+        "What a checkpoint of stage `number` keeps of the stages."
+        record: Tree = {"stages": self.identities[:number], "stretches": list(map(list, self.stretches))}
+        if self.settings.stages:
+            own = {"lr": described(self.settings.lr, 1), "accumulate_tokens": self.settings.accumulate_tokens}
+            record["began"] = self.own_batching | own
+            record["step"] = {"batches": self.settings.accumulate, "ranks": self.learn.ranks.size}
+        return record
+
+    def _length(self, number: int) -> RunLength:
+        settings, tokens = self.stages[number - 1].settings, [stage.tokens for stage in self.stages]
+        limit, part = settings.time_limit, (sum(tokens[: number - 1]) / sum(tokens), sum(tokens[:number]) / sum(tokens))
+        if limit and (settings.steps or settings.epochs or settings.tokens) and number > self.first_stage:
+            limit = max(round(limit - self.learn.state.elapsed + self.state.elapsed, 3), 0.001)  # of this start
+        return RunLength(settings.steps, settings.epochs, limit, settings.tokens, part)
+
     def _callbacks(self, config: Config) -> list[Callback]:
-        "The callbacks that carry out the settings, besides those of `stepping`."
-        folder, settings = self.folder, self.settings
+        "The callbacks that carry out the latest stage to have begun, besides those of `stepping`."
+        folder, number = self.folder, len(self.stretches)
+        settings = (stage := self.stages[number - 1]).settings
         return [
             SafeStep(settings.clip),
-            Schedule(settings.schedule or "linear", settings.warmup or 0),
+            Schedule(settings.schedule or "linear", settings.warmup or 0, self.stretches[-1]),
             ValidateEvery(settings.eval_every, settings.patience, self.watched, self.probes),
             ValidationsAsEpochs(self.watched, [name for probe in self.probes for name in probe.figures]),
-            RunLength(settings.steps, settings.epochs, settings.time_limit),
-            StopOnSignal(),
+            self._length(number),
+            self.signals,
+            InStage(number, len(self.stages), self._record(number)),
             RunLog(folder, settings.train_metrics, settings.tensorboard, settings.report_to),
             Checkpointing(
                 folder, settings.save_every, settings.save_minutes, settings.keep, bool(settings.restore_best)
             ),
-            RunFolder(folder, config, settings),
+            RunFolder(folder, config, settings, stage.entries),
+            *([KeepStages(folder)] if self.settings.stages else []),
+            *([Branch(self.branch)] if self.branch else []),
             *([MagnitudePruning(settings.prune)] if settings.prune else []),
             *([Hogwild(settings.hogwild)] if settings.hogwild else []),
-            *([NotebookReport(folder)] if in_notebook() and self.learn.ranks.rank == 0 else []),
+            *([self.report] if in_notebook() and self.learn.ranks.rank == 0 else []),
         ]
+
+    @property
+    def first_stage(self) -> int:
+        "The stage in which this start begins."
+        return min(self.state.stage + self.state.stage_ended, len(self.stages))
+
+    def _fit_stage(self, number: int, config: Config, given: list[Callback]) -> None:
+        learn, is_new = self.learn, number > len(self.stretches)
+        if is_new:
+            state = learn.state if number > self.first_stage else self.state
+            self.stretches.append(next_stretch(self.stages, self.stretches, state.step))
+        began, step = (
+            ({}, {}) if is_new else (self.saved["identity"], self.saved["callbacks"].get("token_accumulation"))
+        )
+        _check_no_rival([*learn.cbs, *given], ours := self._callbacks(config))
+        learn.last_run = self.folder.absolute()
+        with (
+            self.in_stage(number) as stage,
+            _in_first_batches(learn, stage.settings, began, step) as settings,
+            seeded(derive(learn.dls.train.seed, "dropout", learn.first_pass), learn.device),
+            stepping(learn, settings),
+        ):
+            learn.model.last_settings = (
+                None if learn.model.has_adapters else settings_to_remember(config | stage.entries)
+            )
+            # `RunLength` ends the stage; the epochs only have to be enough.
+            learn.fit(10**9, settings.lr, settings.wd, [*ours, *given], reset_opt=True)
 
     def fit(self, cbs: Callbacks = None) -> TrainingState:
         "Prepare, and train until the run ends or is stopped, with the user's `cbs`."
@@ -212,14 +301,12 @@ class Run:
         given = [cb for cb in given if not isinstance(cb, ProgressCallback | MixedPrecision)]
         with learn.removed_cbs([cb for cb in learn.cbs if isinstance(cb, ProgressCallback)]), learn.no_logging():
             config = resolved_config(learn, self.settings, [*learn.cbs, *given])
-            _check_no_rival([*learn.cbs, *given], ours := self._callbacks(config))
-            learn.last_run = self.folder.absolute()
-            learn.model.last_settings = None if learn.model.has_adapters else settings_to_remember(config)
-            with (
-                _in_first_batches(learn, self.settings, self.began, self.step) as settings,
-                seeded(derive(learn.dls.train.seed, "dropout", learn.first_pass), learn.device),
-                stepping(learn, settings),
-            ):
-                # `RunLength` ends the run; the epochs only have to be enough.
-                learn.fit(10**9, settings.lr, settings.wd, [*ours, *given], reset_opt=True)
+            for number in range(self.first_stage, len(self.stages) + 1):
+                self._fit_stage(number, config, given)
+                if learn.state.finished or not learn.state.stage_ended:
+                    break
+                if reason := learn.ranks.first_of(STOP_REASONS, self.signals.received):
+                    learn.state.stop_reason = reason
+                    learn.say(f"Stopped after stage {number}. Run the same command or cell again to resume.")
+                    break
         return learn.state

@@ -12,11 +12,11 @@ from typing import cast
 import torch
 
 from ..data.dataloaders import JobLoaders, options_of
-from ..data.loader import DEFAULT_ROWS
+from ..data.loader import DEFAULT_ROWS, ShuffledSortedDL
 from ..model.presets import ACCELERATOR_BATCH, CPU_BATCH
 from ..model.wrapper import WrappedModel
 from .checkpoints import Tree
-from .options import RunSettings
+from .options import RunSettings, Stage
 from ..train.learner import ObjectiveLearner
 from ..train.pace import activations_of_a_token, pays_to_compile
 
@@ -50,7 +50,7 @@ def fill_batches(learn: ObjectiveLearner, settings: RunSettings, began: Tree) ->
     if not is_open or train.bs != DEFAULT_ROWS or train.is_labelled or not len(train):
         return
     passes = 1 if settings.has_length else cast(int, learn.objective.defaults(learn.model, learn.dls).get("epochs", 1))
-    if began or settings.accumulate or settings.accumulate_tokens:
+    if began or settings.accumulate or settings.accumulate_tokens or (settings.stages or [Stage()])[0].sizes_steps:
         tokens = began.get("max_tokens")
     elif tokens := learn.ranks.lead(lambda: _filling_tokens(learn, passes)):
         learn.say(f"Using max_tokens {tokens:,} to fill the device; give bs or max_tokens for another size.")
@@ -58,10 +58,21 @@ def fill_batches(learn: ObjectiveLearner, settings: RunSettings, began: Tree) ->
         dl.max_tokens = tokens
 
 # %% ../../nbs/runs/sizing.ipynb #fcf91504
+def step_tokens(train: ShuffledSortedDL, ranks: int, accumulate: int | None, accumulate_tokens: int | None) -> float:
+    "About how many tokens all ranks together take for one step."
+    return accumulate_tokens or (accumulate or 1) * ranks * train.pass_tokens / len(train)
+
+
+def planned_tokens(train: ShuffledSortedDL, ranks: int, settings: RunSettings) -> float:
+    "About how many tokens a run takes; infinite if only the clock ends it."
+    step = step_tokens(train, ranks, settings.accumulate, settings.accumulate_tokens)
+    by_stages = sum(stage.tokens or (stage.steps or math.inf) * step for stage in settings.stages or [Stage()])
+    by_count = min((settings.steps or math.inf) * step, (settings.epochs or math.inf) * train.pass_tokens)
+    return min(by_stages, by_count, settings.tokens or math.inf)
+
+
 def is_worth_compiling(learn: ObjectiveLearner, settings: RunSettings) -> bool:
     "For a run whose other `settings` are resolved."
-    train, ranks = learn.dls.train, learn.ranks.size
-    step = (settings.accumulate_tokens or 0) / ranks or (settings.accumulate or 1) * train.pass_tokens / len(train)
-    tokens = min((settings.steps or math.inf) * step, (settings.epochs or math.inf) * train.pass_tokens / ranks)
+    tokens = planned_tokens(learn.dls.train, learn.ranks.size, settings) / learn.ranks.size
     seconds = settings.time_limit or math.inf
     return not settings.hogwild and pays_to_compile(learn.model, learn.device, settings.precision, tokens, seconds)

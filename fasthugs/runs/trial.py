@@ -86,7 +86,9 @@ def left_as_it_was(learn: ObjectiveLearner) -> Iterator[None]:
     "Lend `learn` out with copies of its loaders, then restore its weights, attributes and the generators."
     tensors = dict((*learn.model.named_parameters(), *learn.model.named_buffers()))
     saved = {name: (tensor.detach().to("cpu", copy=True), tensor.grad) for name, tensor in tensors.items()}
-    holders = [learn, *learn.cbs, *learn.model.modules(), *filter(lambda f: hasattr(f, "__dict__"), [learn.loss_func])]
+    holders = [learn, *learn.cbs, *learn.model.modules(), learn.hf_model.config.get_text_config()]
+    holders += filter(lambda f: hasattr(f, "__dict__"), [learn.loss_func])
+    weights = [(module, dict(module._parameters)) for module in learn.model.modules()]  # a stage may replace one
     attributes = [(holder, dict(vars(holder))) for holder in holders]
     device = learn.device
     with seeded(derive(learn.dls.train.seed, "trial"), device):
@@ -104,8 +106,14 @@ def left_as_it_was(learn: ObjectiveLearner) -> Iterator[None]:
             for holder, was in attributes:
                 vars(holder).clear()
                 vars(holder).update(was)
+            for module, own in weights:
+                module._parameters |= {
+                    name: p for name, p in own.items() if p is not None and p.shape != getattr(module, name).shape
+                }
             with torch.no_grad():
                 for name, tensor in (*learn.model.named_parameters(), *learn.model.named_buffers()):
+                    if tensor.shape != saved[name][0].shape:
+                        tensor.data = tensor.new_empty(saved[name][0].shape)
                     tensor.copy_(saved[name][0].to(tensor.device))
                     tensor.grad = saved[name][1]
 

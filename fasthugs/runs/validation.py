@@ -149,7 +149,7 @@ class ValidateEvery(RunCallback):
 
     def after_fit(self) -> None:
         state = self.learn.state
-        if state.step != state.validated_step and state.finished:
+        if state.step != state.validated_step and state.stage_ended:
             self._judge()
 
     def _figures(self, dl: DataLoader) -> Figures:
@@ -264,7 +264,7 @@ class ValidationsAsEpochs(RunCallback):
         learn = self.learn
         learn.live.table = list(saved["table"])
         for name, cb in self.trackers.items():
-            if name in saved["trackers"]:
+            if name in saved["trackers"] and not learn.live.begins_stage:
                 cb.best, cb.wait = saved["trackers"][name]
         for cb in self._stock(CSVLogger):
             for row in () if cb.append else learn.live.table:  # it has just emptied its file

@@ -403,7 +403,7 @@ class ResumableLearner(MeasuringLearner):
             live.batch.waited = time.perf_counter() - asked_at
             if self.training:  # worked out afresh, since a running sum would round differently after a resume
                 by_epochs = (self.epoch + index / self.n_iter) / self.n_epoch
-                self.pct_train = live.length.fraction() if live.length else by_epochs
+                self.pct_train = live.length.of_run(live.length.fraction()) if live.length else by_epochs
             self.one_batch(index, batch)
             if self.training:
                 self.state.stop_reason = self.ranks.first_of(STOP_REASONS, self.state.stop_reason)

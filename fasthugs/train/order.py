@@ -28,9 +28,11 @@ class Order(IntEnum):
     LENGTH = 80  # before the signals, so that a run which is done counts as finished
     SIGNALS = 81  # before anything that prints, since it also guards the output
     NOTEBOOK = 84  # makes its displays before the log's bar appears, or they would cut the bar in two
+    STAGES = 82  # says which stage this is, before a checkpoint is read
     LOG = 85  # before the checkpoint, which must never be ahead of it
     CHECKPOINT = 95  # once all others have dealt with the step
     FOLDER = 96  # under the checkpoints' lock, and after the best weights are back
+    STAGE_FOLDERS = 97  # once the checkpoint has been read, or written
     CHECK = 99  # with the precision set, and while the batch is still an ordinary `(x, y)`
     TARGETS = 100  # last, so that others see and may change the ordinary `(x, y)`
     HOGWILD = 101  # needs the batch's counts, and then cancels the batch

@@ -62,7 +62,8 @@ class MagnitudePruning(RunCallback):
         if not learn.live.between_steps:
             return
         self._apply_masks()  # momentum has moved some zeros
-        if (due := sparsity_at(run_fraction(learn), self.sparsity, self.start, self.end)) > self.reached:
+        done = learn.live.length.of_run(run_fraction(learn)) if learn.live.length else run_fraction(learn)
+        if (due := sparsity_at(done, self.sparsity, self.start, self.end)) > self.reached:
             masks = [
                 L1Unstructured(due).compute_mask(p.cpu(), mask.cpu()) for p, mask in zip(self.matrices, self.masks)
             ]

@@ -27,7 +27,7 @@ from .objective import Batch
 from .order import Order
 
 # %% ../../nbs/train/state.ipynb #4582f908
-_FINISHED = ("steps", "epochs", "time", "patience")
+_FINISHED = ("steps", "epochs", "tokens", "time", "patience")
 
 STOP_REASONS = (*_FINISHED, "paused", "interrupted", "terminated", "cancelled", "hung up", "unheard")
 
@@ -43,6 +43,8 @@ class TrainingState:
     elapsed: float = 0.0  # seconds, including those before a resume
     first_pass: int = 0  # the loader's pass that epoch 0 used
     group: int = 1  # how many batches a step took when this epoch's order was drawn
+    stage: int = 1
+    stages: int = 1  # how many the run has
     validated_step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # of the last validation
     first_metrics: dict[str, float] = field(default_factory=dict)  # of the validation before the first step
@@ -57,9 +59,21 @@ class TrainingState:
         return self.best_metrics.get("valid_loss")
 
     @property
+    def stage_ended(self) -> bool:
+        "Whether the current stage reached its end."
+        return self.stop_reason in _FINISHED
+
+    @property
     def finished(self) -> bool:
         "Whether the run reached its end, as opposed to waiting to be carried on."
-        return self.stop_reason in _FINISHED
+        return self.stage_ended and self.stage >= self.stages
+
+    def begin_stage(self, with_new_pass: bool) -> None:
+        "Move on to the next stage. Only its own weights can be the best, or the run might end without it."
+        self.stage, self.stop_reason = self.stage + 1, None
+        self.best_metrics, self.best_step, self.stale_evaluations = {}, None, 0
+        if with_new_pass and self.batch:
+            self.epoch, self.batch = self.epoch + 1, 0
 
     def __repr__(self) -> str:
         status = f"{'Finished' if self.finished else 'Stopped'} ({self.stop_reason})" if self.stop_reason else "So far"
@@ -108,6 +122,7 @@ class Length(Protocol):
     @property
     def steps_left(self) -> float: ...
     def fraction(self, ahead: float = 0) -> float: ...
+    def of_run(self, fraction: float) -> float: ...
 
 
 class Accumulation(Protocol):
@@ -151,6 +166,7 @@ class LiveState:
     table: list[dict[str, object]] = field(default_factory=list)  # the `Recorder`'s rows, also from before a resume
     shows_table: bool = False  # if so, the log need not print each validation as well
 
+    begins_stage: bool = False  # whether it goes on from the end of the stage before
     was_finished: bool = False  # whether the run had already finished when this fit began
     weights_step: int | None = None  # the step whose weights the fit ended with
 

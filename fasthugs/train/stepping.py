@@ -82,7 +82,7 @@ class TokenAccumulation(RunCallback):
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         was, now = saved["batches"] * saved["ranks"], self.batches * self.learn.ranks.size
-        if was != now and not self.tokens:
+        if was != now and not (self.tokens or self.learn.live.begins_stage):
             raise FasthugsError(
                 f"The run cannot be resumed, because accumulate or the ranks changed: a step had {was} batch(es), and "
                 f"would have {now}; make accumulate times the number of ranks {was}, or use a new folder."

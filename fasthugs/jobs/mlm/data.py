@@ -77,6 +77,14 @@ class MLMDataLoaders(JobLoaders):
         train = ShuffledSortedDL(corpus, after_batch=masking, shuffle=True, **options.for_loader)
         return [train, train.new(Corpus(documents, tfms, 1), shuffle=False, seed=options.split_seed)]
 
+    def training_corpus(self, source: Any, weights: Sequence[float] | None, rule: int) -> Corpus:
+        "All that may be trained on in `source`, read with the options of these loaders."
+        options, tfms = replace(self.options, weights=weights, valid=None, valid_pct=0), self.train.dataset.tfms
+        stores = [
+            store for corpus in self._sides(source, options).train for store in stores_of(corpus, tfms[0], options)
+        ]
+        return Corpus(Split(stores, **options.for_split, rule=rule), tfms, 0, weights)
+
     @staticmethod
     def saved_length(vocab: Vocab, config: PretrainedConfig, given: Keywords) -> int:
         "Rotary positions reach further than they may have been trained, so the tokenizer's limit counts too."

@@ -111,7 +111,7 @@ class RunLog(RunCallback):
     before_epoch = _open
 
     def _fraction(self) -> float:
-        return length.fraction() if (length := self.learn.live.length) else self.learn.pct_train
+        return length.of_run(length.fraction()) if (length := self.learn.live.length) else self.learn.pct_train
 
     def before_batch(self) -> None:
         if not self.batches:
@@ -134,6 +134,7 @@ class RunLog(RunCallback):
         left = (now - first_time) * (1 - fraction) / (fraction - first_fraction) if fraction > first_fraction else 0.0
         known = {
             "step": learn.state.step,
+            "stage": learn.state.stage,
             "epoch": learn.state.epoch,
             "lr": learn.opt.hypers[-1]["lr"],
             "grad_norm": learn.live.grad_norm,
@@ -152,7 +153,7 @@ class RunLog(RunCallback):
         "Put a validation's figures on the line of the current step."
         self._open()
         self._flush()
-        self.tracking.add(self.file.write({"step": self.learn.state.step, **metrics}))
+        self.tracking.add(self.file.write({"step": self.learn.state.step, "stage": self.learn.state.stage, **metrics}))
         if not self.learn.live.shows_table:
             figures = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
             self.learn.say(f"step {self.learn.state.step:,}: {figures}")
@@ -223,10 +224,10 @@ class NotebookReport(RunCallback):
 
     def __init__(self, folder: Path) -> None:
         self.log_file = folder / "metrics.jsonl"
+        self.displays: dict[str, str] = {}  # which all stages share
 
     def before_fit(self) -> None:
         live = self.learn.live
-        self.displays: dict[str, str] = {}
         self.next_drawing, self.to_finish = time.perf_counter() + 2, live.seconds_to_finish
         live.shows_table = hasattr(self.learn, "recorder")
         live.on_validation.append(self._show_table)

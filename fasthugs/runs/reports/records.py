@@ -137,8 +137,14 @@ def curves_of(records: Sequence[Record], names: Mapping[str, str] | None = None)
     return curves
 
 # %% ../../../nbs/runs/reports/records.ipynb #1372cfff
-def loss_figure(curves: Sequence[Curve]) -> Figure:
-    "`curves` in one figure, which pyplot does not know of."
+def stage_starts(records: Sequence[Record]) -> tuple[int, ...]:
+    "The tokens trained on before each stage; nothing for a run that has had only one."
+    ends = {record.get("stage", 1): record.get("tokens") or 0 for record in records}
+    return (0, *ends.values())[:-1] if len(ends) > 1 else ()
+
+
+def loss_figure(curves: Sequence[Curve], stages: Sequence[int] = ()) -> Figure:
+    "`curves` in one figure, which pyplot does not know of, with the starts of the `stages` marked."
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     has_probes, lines = any(curve.is_share for curve in curves), []
     panels = figure.subplots(1 + has_probes, sharex=True, squeeze=False, height_ratios=[3, 2][: 1 + has_probes])[:, 0]
@@ -151,6 +157,9 @@ def loss_figure(curves: Sequence[Curve]) -> Figure:
         axes.set_yscale("log", subs=[2, 3, 5, 7])
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("{x:g}")
+    for number, start in enumerate(stages, 1):
+        axes.axvline(start, color="0.4", linestyle=":", linewidth=1)
+        axes.text(start, 1.01, f"stage {number}" if number == 1 else number, transform=axes.get_xaxis_transform())
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     panels[-1].set_xlabel("tokens trained on")
     for panel, label in zip(panels, ("loss", "probes")):
@@ -168,17 +177,17 @@ def loss_figure(curves: Sequence[Curve]) -> Figure:
 
 # %% ../../../nbs/runs/reports/records.ipynb #961de7e0
 @lru_cache(maxsize=1)  # a run's folder and its card mostly get the same picture
-def picture(curves: tuple[Curve, ...], kind: str = "png") -> bytes:
+def picture(curves: tuple[Curve, ...], kind: str = "png", stages: tuple[int, ...] = ()) -> bytes:
     "The bytes of an image file of `curves`, in the format `kind`: 'png', 'svg' or 'pdf'."
     with io.BytesIO() as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # in a file's name
-        loss_figure(curves).savefig(file, format=kind, dpi=120, metadata={"Creator": CREATOR})
+        loss_figure(curves, stages).savefig(file, format=kind, dpi=120, metadata={"Creator": CREATOR})
         return file.getvalue()
 
 
 def plot_of(log: Path) -> bytes:
     "The PNG of the run whose `metrics.jsonl` is `log`."
-    return picture(tuple(curves_of(read_metrics(log))))
+    return picture(tuple(curves_of(records := read_metrics(log))), stages=stage_starts(records))
 
 # %% ../../../nbs/runs/reports/records.ipynb #9457ad1f
 def validation_at(records: Sequence[Record], step: int) -> Record:
@@ -197,7 +206,7 @@ def results_for_card(records: Sequence[Record], weights_step: int) -> dict[str, 
     for figures in filter(None, (validation_at(records, 0), validation_at(records, weights_step))):
         heading = f"after {step:,} step{'s' * (step > 1)}" if (step := figures.pop("step")) else "before"
         results[heading] = {f"loss on {public[key]}" if key in public else key: figures[key] for key in figures}
-    return {"results": results, "plot": picture(tuple(curves_of(records, public)))}
+    return {"results": results, "plot": picture(tuple(curves_of(records, public)), stages=stage_starts(records))}
 
 # %% ../../../nbs/runs/reports/records.ipynb #2a4d0871
 def named_columns(dls: DataLoaders) -> dict[str, object]:

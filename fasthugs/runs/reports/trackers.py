@@ -185,6 +185,8 @@ def _without_paths(value: object) -> object:
     "A setting for a server to see: of a file or a folder, only its last name."
     if isinstance(value, list):
         return list(map(_without_paths, value))
+    if isinstance(value, dict):
+        return {name: _without_paths(entry) for name, entry in value.items()}
     return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
 
 
