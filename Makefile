@@ -109,6 +109,6 @@ wheel: setup
 	$(BIN)/python -m build --no-isolation --outdir dist . >/dev/null
 
 lock: setup
-	$(COMPILE) --universal --output-file requirements.lock
+	$(COMPILE) --extra s3 --extra cluster --extra ray --universal --output-file requirements.lock
 	printf 'torch==2.9.1\ntorch_xla==2.9.0\n' | $(COMPILE) --extra xla --constraints - \
 		--python-platform x86_64-manylinux_2_28 --output-file requirements-xla.lock

@@ -61,7 +61,8 @@ from .runs.validation import ValidateEvery
 from .surgery.shrink import shrink
 from .surgery.transplant import transplant
 from .text.reading.sources import read_documents
-from .text.storage.cache import clear_cache, list_cache, prepare
+from .text.storage.cache import clear_cache, list_cache
+from .text.storage.preparing import prepare
 from .text.vocabulary.editing import extend_tokenizer
 from .text.vocabulary.new_tokenizer import train_tokenizer
 from .train.objective import Batch, Objective, Output

@@ -58,8 +58,11 @@ website:
             contents:
               [text/options.ipynb, text/randomness.ipynb, text/sample.ipynb, text/split.ipynb, text/writing.ipynb,
                text/reading/columns.ipynb, text/reading/documents.ipynb, text/reading/files.ipynb,
-               text/reading/formats.ipynb, text/reading/json_layouts.ipynb, text/reading/sources.ipynb,
-               text/reading/tables.ipynb, text/storage/cache.ipynb, text/storage/report.ipynb, text/storage/store.ipynb,
+               text/reading/formats.ipynb, text/reading/json_layouts.ipynb, text/reading/remote.ipynb,
+               text/reading/sources.ipynb,
+               text/reading/tables.ipynb, text/storage/cache.ipynb, text/storage/executors.ipynb,
+               text/storage/near_copies.ipynb, text/storage/preparing.ipynb, text/storage/report.ipynb,
+               text/storage/shards.ipynb, text/storage/store.ipynb,
                text/vocabulary/editing.ipynb, text/vocabulary/new_tokenizer.ipynb, text/vocabulary/tokenizing.ipynb,
                text/vocabulary/vocab.ipynb, text/vocabulary/words.ipynb]
           - section: data

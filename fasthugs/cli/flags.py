@@ -26,7 +26,7 @@ from ..jobs.tag.options import TaggerOptions, TagOptions
 from ..options import names
 from ..probes.options import ProbeOptions
 from ..runs.options import ComparisonOptions, RunSettings, Stage
-from ..text.options import ReadOptions, SplitOptions
+from ..text.options import PrepareOptions, ReadOptions, SplitOptions
 
 # %% ../../nbs/cli/flags.ipynb #949c7e4e
 @dataclass(frozen=True)
@@ -201,7 +201,7 @@ _HUB = {
 }
 _MODEL = _HUB | {"model": Flag(str, _A_MODEL, metavar="MODEL", required=True, positional=True)}
 
-_FILES = "files, folders, glob patterns, or folders from `fasthugs prepare`"
+_FILES = "files, folders, glob patterns, URLs such as s3://, or stores from `fasthugs prepare`"
 _OPTIONAL_DATA = _HUB | {
     "data": Flag(list[str], _FILES, [], "DATA", positional=True),
     "dataset": Flag(str, "a dataset on the Hub to read, in addition to DATA or in its place", metavar="NAME"),
@@ -327,9 +327,9 @@ command(
 command(
     "prepare DATA... --model MODEL --out DIR",
     "tokenize a corpus into a folder that can be copied and trained on",
-    _DATA,
+    _DATA | flags_of(PrepareOptions),
     model=Flag(str, f"the model whose tokenizer to use: {_A_MODEL}", required=True),
-    out=Flag(str, "the folder for the tokenized corpus", metavar="DIR", required=True),
+    out=Flag(str, "the folder or URL for the tokenized corpus", metavar="DIR", required=True),
 )
 command(
     "tokenizer DATA... --out DIR",

@@ -13,8 +13,8 @@ from ..data.options import DataOptions, Keywords, only
 from ..errors import FasthugsError
 from ..folders import check_not_input, check_ours, check_unedited
 from ..hub import Hub
-from ..text.options import ReadOptions
-from ..text.storage import cache as storage
+from ..text.options import PrepareOptions
+from ..text.storage import preparing
 from ..text.storage.cache import cache_folder, clear_cache, list_cache, list_datasets, size_of
 from ..text.vocabulary.editing import extend_tokenizer
 from ..text.vocabulary.new_tokenizer import save_tokenizer, train_tokenizer
@@ -27,8 +27,14 @@ def vocab_in(name: str, settings: Keywords) -> Vocab:
 
 def prepare(settings: Keywords) -> None:
     vocab, out = vocab_in(settings["model"], settings), settings["out"]
-    store = storage.prepare(settings["data"], vocab, out, **only(settings, ReadOptions))
-    show(f"Wrote {len(store):,} documents and {len(store.tokens):,} tokens to {out}; give that folder as DATA.")
+    store = preparing.prepare(settings["data"], vocab, out, **only(settings, PrepareOptions))
+    made = store if isinstance(store, dict) else store.manifest
+    if settings["near_dedupe"]:
+        examples = "".join(f"\n  {example}" for example in made["examples"])
+        show(
+            f"Dropped {made['near_copies']:,} near-copies{', such as those that begin:' if examples else '.'}{examples}"
+        )
+    show(f"Wrote {made['documents']:,} documents and {made['tokens']:,} tokens to {out}; give that folder as DATA.")
 
 # %% ../../nbs/cli/text.ipynb #41216e90
 def tokenizer(settings: Keywords) -> None:

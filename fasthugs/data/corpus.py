@@ -25,14 +25,14 @@ from fasthugs.folders import PathLike, built_once
 from fasthugs.text.reading.documents import Pair, ReadingLog
 from fasthugs.text.reading.sources import Paths, Source, matches_in
 from fasthugs.text.split import Keyed, Parts, Split
-from fasthugs.text.storage.cache import cache_folder, cached_store
+from fasthugs.text.storage.cache import cache_folder, cached_store, prepared_store
 from fasthugs.text.storage.store import MemoryStore, TokenStore, encoded_batches, is_store
 from fasthugs.text.vocabulary.tokenizing import NO_PAIR, Ragged
 from fasthugs.text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/data/corpus.ipynb #1c4d25a7
 def _prepared(path: Path, vocab: Vocab, cache_dir: PathLike | None) -> TokenStore:
-    store = TokenStore(path)
+    store = prepared_store(path, cache_dir)
     store.check_tokenizer(vocab)
     if "keys" not in store.manifest:
         documents = (Pair(*own) if own[1:] else own[0] for own in migrate.texts_in(store, vocab.tok.decode))

@@ -33,6 +33,7 @@ from ..options import from_keywords, names, takes
 from ..text.options import Column
 from ..text.reading.columns import Remembered
 from ..text.reading.documents import Document, ReadingLog
+from ..text.reading.remote import absolute
 from ..text.reading.sources import Paths, matches_in, paths_in, read_source
 from ..text.split import Sources, Split, parts_of
 from ..text.vocabulary.vocab import TokenizerSource, Vocab
@@ -40,7 +41,7 @@ from ..text.vocabulary.vocab import TokenizerSource, Vocab
 # %% ../../nbs/data/dataloaders.ipynb #b905c16a
 def absolute_paths(source: object) -> list[str] | None:
     paths = paths_in(source)
-    return None if paths is None else [str(Path(path).expanduser().absolute()) for path in paths]
+    return None if paths is None else list(map(absolute, paths))
 
 
 class _Rules(list):

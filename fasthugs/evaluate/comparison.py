@@ -49,6 +49,7 @@ from fasthugs.runs.identity import check_same_run
 from fasthugs.runs.options import ComparisonOptions, RunSettings, in_seconds
 from fasthugs.runs.seen import seen_by, together, unseen
 from fasthugs.runs.sizing import fill_batches
+from fasthugs.text.reading.remote import absolute
 from fasthugs.text.reading.sources import Texts, matches_in, paths_in
 from fasthugs.text.split import RULE
 from fasthugs.text.writing import write_table
@@ -184,7 +185,7 @@ class Comparison:
         write_table(pd.DataFrame(runs), self.folder / "results.csv")
         config = {name: value for name, value in self.given.items() if name not in ("token", "overwrite")}
         for name in config.keys() & {"data", "valid", "test", "unlabelled", "watch"}:
-            config[name] = [os.path.abspath(os.path.expanduser(path)) for path in paths_in(config[name]) or ()] or ...
+            config[name] = [absolute(path) for path in paths_in(config[name]) or ()] or ...
         config |= {"command": self.job.objective.command, "model": [located(str(one)) for one in self.models]}  # type: ignore[attr-defined]
         replace_file(self.folder / "config.yml", config_text({"seeds": 1} | config))
 

@@ -29,7 +29,8 @@ from ..text.randomness import derive, uniform
 from ..text.reading.documents import Document, texts_of
 from ..text.reading.sources import Paths, matches_in
 from ..text.split import document_hash
-from ..text.storage.store import TokenStore, in_batches, is_store
+from ..text.storage.cache import prepared_store
+from ..text.storage.store import in_batches, is_store
 from ..text.vocabulary.tokenizing import Ragged
 from ..text.vocabulary.vocab import Vocab
 from ..text.vocabulary.words import MAX_WORD_TOKENS, token_ends, word_spans
@@ -69,7 +70,7 @@ _MOST_SOURCES = 50
 
 def _hashes(dls: JobLoaders, path: Path) -> Iterator[bytes]:
     if is_store(path):
-        return (hashed.tobytes() for hashed in TokenStore(path, verify=False).hashes)
+        return (hashed.tobytes() for hashed in prepared_store(path, getattr(dls.options, "cache_dir", None)).hashes)
     return (document_hash(document) for document, _ in dls.cells(Paths([path]), None))
 
 

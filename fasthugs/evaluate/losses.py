@@ -31,6 +31,7 @@ from ..probes.likelihood import BATCH_TOKENS, score_rows
 from ..runs.seen import Seen, together, unseen
 from ..text.options import Column
 from ..text.reading.documents import Document, ReadingLog
+from ..text.reading.remote import absolute
 from ..text.reading.sources import Source, matches_in, read_source
 from ..text.split import Keyed, among
 from ..text.storage.store import in_batches
@@ -60,7 +61,11 @@ def _made_fair(models: Sequence[PathLike], options: Keywords) -> list[Vocab]:
 # %% ../../nbs/evaluate/losses.ipynb #a3817a62
 def _seen(models: Sequence[PathLike], source: object, options: Keywords) -> Seen:
     "What `models` have seen. A file that one was trained on is cut as it was then, or no text would be recognised."
-    files = {os.path.abspath(path) for match in matches_in(source) for path in (match, *match.parents)}
+    files = {
+        match.rsplit(os.sep, up)[0]
+        for match in map(absolute, matches_in(source))
+        for up in range(match.count(os.sep) + 1)
+    }
     for saved in map(saved_settings, filter(None, map(run_of, models))):
         if files.intersection(cast(list, saved.get("data", ()))):
             options.setdefault("unit", saved.get("unit", "line"))

@@ -25,6 +25,7 @@ from ..probes.chosen import PROBES
 from .identity import batching_of
 from .options import RunSettings, Stage
 from .validation import watched_sources
+from ..text.reading.remote import absolute
 from ..text.storage.cache import origin_of
 from ..text.vocabulary.vocab import Vocab
 from ..train.learner import ObjectiveLearner
@@ -126,7 +127,7 @@ def resolved_config(learn: ObjectiveLearner, settings: RunSettings, cbs: Iterabl
     }
     for name in PROBES:
         if isinstance(config[name], str | os.PathLike):
-            config[name] = os.path.abspath(os.path.expanduser(config[name]))
+            config[name] = absolute(config[name])
     if not isinstance(settings.watch, Mapping):
         config["watch"] = list(watched_sources(settings.watch).values()) or None
     for side in ("valid", "test"):

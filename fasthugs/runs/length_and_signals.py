@@ -50,8 +50,8 @@ class RunLength(RunCallback):
         self.pause_after = None if self.is_timed else seconds
 
     def before_fit(self) -> None:
-        self.origin = dict.fromkeys(("steps", "epochs", "tokens", "time"), 0.0)  # where the stage starts
-        self.begun = dict(self.origin)  # where its schedule starts, counted from there
+        self.stage_start = dict.fromkeys(("steps", "epochs", "tokens", "time"), 0.0)  # where the stage starts
+        self.begun = dict(self.stage_start)  # where its schedule starts, counted from there
         self.step_tokens = self._step_tokens() if "tokens" in self.goal else 0.0
         self.resumed_at = self.longest_step = 0.0
         self.awaits_compiler = self.learn.model.compiles_layers
@@ -70,19 +70,19 @@ class RunLength(RunCallback):
     @property
     def first_step(self) -> float:
         "The step after which the current schedule began."
-        return self.origin["steps"] + self.begun["steps"]
+        return self.stage_start["steps"] + self.begun["steps"]
 
     @property
     def steps_left(self) -> float:
         "The steps still to take; infinite unless `steps` was given."
-        return self.goal.get("steps", math.inf) + self.origin["steps"] - self.learn.state.step
+        return self.goal.get("steps", math.inf) + self.stage_start["steps"] - self.learn.state.step
 
     def _position(self, ahead: float = 0) -> dict[str, float]:
         state = self.learn.state
         epochs = state.epoch + (state.batch + ahead) / len(self.learn.dls.train)
         tokens = state.tokens + ahead * self.step_tokens
         now = {"steps": state.step + ahead, "epochs": epochs, "tokens": tokens, "time": state.elapsed}
-        return {name: value - self.origin[name] for name, value in now.items()}
+        return {name: value - self.stage_start[name] for name, value in now.items()}
 
     @property
     def reserve(self) -> float:
@@ -138,13 +138,13 @@ class RunLength(RunCallback):
             raise FasthugsError("The time_limit left room for only one step, which has learnt nothing; raise it.")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"goal": self.goal, "begun": self.begun, "origin": self.origin}
+        return {"goal": self.goal, "begun": self.begun, "stage_start": self.stage_start}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         if self.learn.live.begins_stage:
-            self.origin = self._position()
+            self.stage_start = self._position()
             return
-        self.origin, self.begun = saved.get("origin", self.origin), self.begun | saved["begun"]
+        self.stage_start, self.begun = saved.get("stage_start", self.stage_start), self.begun | saved["begun"]
         state, now = self.learn.state, self._position()
         self.resumed_at = now["time"]
         if saved["goal"] == self.goal:

@@ -31,6 +31,7 @@ from .options import RunSettings
 from ..text.options import ReadOptions
 from ..text.reading.columns import Remembered
 from ..text.reading.files import COMPRESSED_SUFFIXES, expand
+from ..text.reading.remote import absolute
 from ..train.learner import ObjectiveLearner
 from ..train.order import Order
 from ..train.state import Figures, RunCallback, overriding, seeded, watched_figure
@@ -54,7 +55,7 @@ def watched_sources(watch: object) -> dict[str, object]:
         )
     sources: dict[str, object] = {}
     for match in (match for path in paths for match in expand(path)):
-        name, path = _stem(match), os.path.abspath(match)
+        name, path = _stem(match), absolute(match)
         if sources.setdefault(name, path) != path:
             raise FasthugsError(
                 f"The watched {sources[name]} and {path} would both be logged as valid_loss_{name}; rename one."

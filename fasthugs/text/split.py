@@ -7,6 +7,7 @@ __all__ = ['folds_of']
 
 # %% ../../nbs/text/split.ipynb #ca198532
 from .options import SplitOptions
+from .reading.remote import absolute, as_path
 
 # %% ../../nbs/text/split.ipynb #f65f8da9
 import hashlib
@@ -293,10 +294,11 @@ def parts_of(source: object, find: FindFiles = find_files) -> dict[str, Any]:
     if isinstance(source, Mapping):
         named = {part: source[name] for name in reversed(list(source)) if (part := _part_named(str(name))[0])}
         return named if len(named) > 1 or len(source) == 1 else {}
-    matches = [match.absolute() for match in matches_in(source)]
+    matches = matches_in(source)
     files = [file for match in matches for file in ([match] if marker(match, "store").exists() else find([match]))]
-    top = os.path.commonpath(files) if files else ""
-    stems = {file: _EXTENSIONS.sub("", str(file.relative_to(top))) for file in files}
+    places = {file: Path(os.sep, absolute(file)) for file in files}  # in which a URL is like any other path
+    top = os.path.commonpath(list(places.values())) if files else ""
+    stems = {file: _EXTENSIONS.sub("", str(place.relative_to(top))) for file, place in places.items()}
     found = {file: _part_named(*reversed(Path(stem).parts)) for file, stem in stems.items()}
     rests = Counter(rest for part, rest in set(found.values()) if part)
     if max(rests.values(), default=0) < 2 and not any(map(_HELD_OUT.search, stems.values())):
@@ -306,7 +308,7 @@ def parts_of(source: object, find: FindFiles = find_files) -> dict[str, Any]:
         parts.setdefault(part, []).append(file)
     if None in parts and "train" in parts:
         raise FasthugsError(
-            f"{top} has training and held-out files, and {parts[None][0].name} is neither; name the files for "
+            f"The data has training and held-out files, and {parts[None][0]} is neither; name the files for "
             "training, valid and test, or set parts=False (--no-parts) to train on them all."
         )
     return {part or "train": Paths(own) for part, own in parts.items()} if len(parts) > 1 else {}
@@ -315,7 +317,7 @@ def parts_of(source: object, find: FindFiles = find_files) -> dict[str, Any]:
 def held_out_part(source: object, part: str, find: FindFiles = find_files) -> Any:
     "The named `part` of a folder or a mapping that has parts, and any other source as it is."
     paths = paths_in(source)
-    is_one_place = paths is None or (len(paths) == 1 and os.path.isdir(os.path.expanduser(paths[0])))
+    is_one_place = paths is None or (len(paths) == 1 and as_path(paths[0]).is_dir())
     if not (parts := is_one_place and parts_of(source, find)):
         return source
     if part not in parts:

@@ -14,7 +14,8 @@ from fasthugs.jobs.classify.options import ClassifierOptions
 from fasthugs.text.options import ReadOptions
 from fasthugs.text.reading.documents import ReadingLog
 from fasthugs.text.reading.sources import read_documents, read_source
-from fasthugs.text.storage.cache import cached_store, prepare
+from fasthugs.text.storage.cache import cached_store
+from fasthugs.text.storage.preparing import prepare
 from fasthugs.text.vocabulary.vocab import Vocab
 from tests.text.test_misread_files import TEXTS, A, B, C, read, saved
 

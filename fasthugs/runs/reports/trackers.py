@@ -187,7 +187,7 @@ def _without_paths(value: object) -> object:
         return list(map(_without_paths, value))
     if isinstance(value, dict):
         return {name: _without_paths(entry) for name, entry in value.items()}
-    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
+    return Path(value).name if isinstance(value, str) and (Path(value).is_absolute() or "://" in value) else value
 
 
 class Tracking:

@@ -14,6 +14,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -26,6 +27,7 @@ from xopen import xopen
 from ...errors import FasthugsError, MissingFileError, first_line, suggestion, warn
 from ...folders import PathLike, marker, recovered
 from .documents import MAX_DOCUMENT_CHARS, as_text, is_unicode, too_long
+from .remote import Remote, as_path
 
 # %% ../../../nbs/text/reading/files.ipynb #7230e6c1
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
@@ -33,7 +35,7 @@ COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 
 def open_bytes(path: Path) -> IO[bytes]:
     "The file's content, decompressed as it is read."
-    nameless = io.BufferedReader(pa.OSFile(os.fsencode(path)), 1 << 16)
+    nameless = path.open() if isinstance(path, Remote) else io.BufferedReader(pa.OSFile(os.fsencode(path)), 1 << 16)
     return xopen(nameless, "rb", threads=0, format="zst" if path.suffix == ".zst" else None)
 
 # %% ../../../nbs/text/reading/files.ipynb #3c1710a2
@@ -162,7 +164,7 @@ def _files_under(folder: Path) -> Iterator[Path]:
     for entry in entries:
         if not entry.is_dir():
             yield entry
-        elif not any(entry.glob("fasthugs-*.json")):
+        elif not any(fnmatch(inner.name, "fasthugs-*.json") for inner in entry.iterdir()):
             yield from _files_under(entry)
         elif marker(entry, "store").exists() and not re.fullmatch(r"store-[0-9a-f]{32}", entry.name):  # as in the cache
             raise FasthugsError(
@@ -209,8 +211,12 @@ def _folder_files(folder: Path, is_data: Callable[[Path], bool]) -> list[Path]:
 # %% ../../../nbs/text/reading/files.ipynb #1c480d20
 def expand(path: PathLike) -> list[Path]:
     "The files and folders that a path or a glob pattern names."
+    if isinstance(path := as_path(path), Remote):
+        if found := [match for match in path.matches() if match == path or not _is_clutter(match.name)]:
+            return _without_paperwork(list(found), path)
+        raise MissingFileError(f"No file or folder matches {path}; check the URL.")
     # Unlike the methods of `Path`, these functions do not raise on a name that no file can have.
-    path = recovered(Path(os.path.expanduser(path)))
+    path = recovered(path)
     if os.path.isfile(path) or os.path.isdir(path):
         return [path]
     if os.path.exists(path):

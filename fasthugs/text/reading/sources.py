@@ -26,6 +26,7 @@ from .columns import SAMPLE_ROWS, Table, record_table, values_in
 from .documents import Document, Numbered, ReadingLog
 from .files import expand, file_format, find_files, is_data_file, reading_from
 from .formats import arrow_tables, read_file
+from .remote import is_url
 
 # %% ../../../nbs/text/reading/sources.ipynb #718040b3
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ def _looks_like_path(item: object) -> bool:
         return isinstance(item, os.PathLike)
     if len(item) > 4096 or "\n" in item or "\0" in item or not item.strip(". "):
         return False
+    if is_url(item) and not item.startswith("http") and " " not in item:  # texts are often links
+        return True
     named_like_data = file_format(item) is not None and (" " not in item or os.path.isdir(os.path.dirname(item)))
     return named_like_data or os.path.exists(item) or (os.sep in item and bool(glob.glob(item)))
 

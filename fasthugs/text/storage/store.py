@@ -4,11 +4,13 @@
 
 # %% auto #0
 __all__ = ['STORE_FORMAT', 'Encode', 'STORE_FILES', 'DamagedStoreError', 'is_store', 'in_batches', 'encoded_batches',
-           'write_store', 'TokenStore', 'MemoryStore']
+           'file_hashes', 'empty_error', 'write_store', 'TokenStore', 'MemoryStore']
 
 # %% ../../../nbs/text/storage/store.ipynb #4368a689
 import hashlib
+import json
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,12 +18,16 @@ from contextlib import ExitStack, suppress
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ...errors import FasthugsError, first_line, progress_bar
-from ...folders import PathLike, marker, read_manifest, recovered, write_json
+from ...folders import PathLike, built_once, marker, read_manifest, recovered, write_json
 from ..reading.documents import Document, Pair, ReadingLog
+from ..reading.files import reading_from
+from ..reading.remote import Remote, as_path
 from ..split import Keyed
 from ..vocabulary.tokenizing import NO_PAIR, Ragged
 from ..vocabulary.vocab import Vocab, digest
@@ -37,7 +43,9 @@ class DamagedStoreError(FasthugsError):
 
 def is_store(path: PathLike) -> bool:
     "Whether `path` is the folder of a token store."
-    return os.path.isfile(marker(recovered(Path(path).expanduser()), "store"))
+    if isinstance(path := as_path(path), Remote):
+        return marker(path, "store").exists()
+    return os.path.isfile(marker(recovered(path), "store"))
 
 
 def _dtypes(vocab_size: int) -> dict[str, str]:
@@ -90,21 +98,53 @@ def _are_pairs(rows: Ragged, expected: bool | None = None) -> bool:
 STORE_FILES = ("tokens.bin", "offsets.bin", "hashes.bin", "splits.bin", "keys.bin")
 
 
-def _checksums(folder: Path) -> dict[str, str]:
-    "The checksums of a store, in which a missing file counts as empty. A run knows its data by `content`."
-    checksums = [hashlib.sha256() for _ in STORE_FILES]
-    with progress_bar(desc="Checking the token store", unit="B", unit_scale=True, delay=2) as bar:
-        for name, checksum in zip(STORE_FILES, checksums):
-            with suppress(FileNotFoundError), (folder / name).open("rb") as file:
+_WORTH_REMEMBERING, _SETTLED_SECONDS = 16 << 20, 2
+
+
+def _hashed(files: Sequence[Path]) -> list[str]:
+    checksums = [hashlib.sha256() for _ in files]
+    with progress_bar(desc="Checking the files", unit="B", unit_scale=True, delay=2) as bar:
+        for path, checksum in zip(files, checksums):
+            with reading_from(path), path.open("rb") as file:
                 while block := file.read(1 << 22):
                     checksum.update(block)
                     bar.update(len(block))
-    *content, keys = (checksum.hexdigest() for checksum in checksums)
+    return [checksum.hexdigest() for checksum in checksums]
+
+
+def file_hashes(files: Sequence[Path], cache: Path | None = None) -> list[str]:
+    "The SHA-256 of each file. Those of large files are kept in `cache` for as long as the files are untouched."
+    stats = [file.stat() for file in files]
+    is_settled = all(time.time() - stat.st_ctime > _SETTLED_SECONDS for stat in stats)  # or a write may not show
+    if cache and is_settled and sum(stat.st_size for stat in stats) >= _WORTH_REMEMBERING:
+        stamps = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+        kept = cache / f"hashes-{digest([list(map(os.path.abspath, files)), stamps])}" / "sha256.json"
+        with suppress(ValueError, OSError):  # a cache that is read-only or damaged
+            built_once(kept, lambda folder: (folder / kept.name).write_text(json.dumps(_hashed(files))))
+            return json.loads(kept.read_bytes())
+    return _hashed(files)
+
+
+def _checksums(folder: Path, cache: Path | None = None) -> dict[str, str]:
+    "The checksums of a store, in which a missing file counts as empty. A run knows its data by `content`."
+    files = [folder / name for name in STORE_FILES if (folder / name).exists()]
+    found = dict(zip(files, file_hashes(files, cache)))
+    *content, keys = (found.get(folder / name, hashlib.sha256().hexdigest()) for name in STORE_FILES)
     return {"content": digest(content), "keys": keys}
 
 # %% ../../../nbs/text/storage/store.ipynb #04538cf3
+def empty_error(sources: Sequence[str]) -> FasthugsError:
+    return FasthugsError(f"The corpus is empty: {', '.join(sources) or 'the source'} has no text; give some.")
+
+
 def write_store(
-    folder: Path, documents: Iterable[Document], vocab: Vocab, reading: ReadingLog, sources: list[str], encode: Encode
+    folder: Path,
+    documents: Iterable[Document],
+    vocab: Vocab,
+    reading: ReadingLog,
+    sources: list[str],
+    encode: Encode,
+    is_shard: bool = False,
 ) -> None:
     "Tokenize `documents`, which come from the files named `sources`, into a store in `folder`."
     dtypes = _dtypes(vocab.size) | {"keys": "<u8"}
@@ -125,8 +165,8 @@ def write_store(
             append("keys", keyed.keys[kept, : 1 + pairs].ravel())
             append("splits", rows.splits[kept] if pairs else [])
             count, tokens, tokenless = count + int(kept.sum()), tokens + len(rows.ids), tokenless + int((~kept).sum())
-    if not count:
-        raise FasthugsError(f"The corpus is empty: {', '.join(sources) or 'the source'} has no text; give some.")
+    if not count and not is_shard:
+        raise empty_error(sources)
     if tokenless:
         reading.note(f"Passed over {tokenless:,} document(s) of which the tokenizer keeps nothing.")
     manifest = {
@@ -144,6 +184,11 @@ def write_store(
     write_json(marker(folder, "store"), manifest)
 
 # %% ../../../nbs/text/storage/store.ipynb #f7351ae4
+def _in_memory(file: Path, dtype: Any) -> np.ndarray:
+    with pa.memory_map(os.fsencode(file)) as mapped:  # unlike numpy's, it leaves no file open for each shard
+        return np.frombuffer(mapped.read_buffer(), dtype)
+
+
 class TokenStore:
     "The token ids of a corpus on the disk. Its files are mapped when first used, and are never pickled."
 
@@ -151,7 +196,7 @@ class TokenStore:
     offsets = cached_property(lambda self: self._mapped("offsets"))  # document `i` is `offsets[i]:offsets[i + 1]`
     hashes = cached_property(lambda self: self._mapped("hashes"))  # of each document's text, by which copies are found
 
-    def __init__(self, path: PathLike, verify: bool = True) -> None:
+    def __init__(self, path: PathLike, verify: bool = True, cache: Path | None = None) -> None:
         self.path = recovered(Path(path).expanduser().resolve())
         self.keys_file = self.path / "keys.bin"
         try:
@@ -164,7 +209,8 @@ class TokenStore:
             for name in self.counts:
                 self._mapped(name)
             # Format 1 has no checksum of the keys.
-            if verify and any(manifest.get(name, found) != found for name, found in _checksums(self.path).items()):
+            checksums = _checksums(self.path, cache) if verify else {}
+            if any(manifest.get(name, found) != found for name, found in checksums.items()):
                 raise self._damaged("its files are not what was written")
         except FasthugsError:
             raise
@@ -178,12 +224,12 @@ class TokenStore:
         file, dtype = self.path / f"{name}.bin", np.dtype(self.dtypes[name])
         if not file.exists() or file.stat().st_size != self.counts[name] * dtype.itemsize:
             raise self._damaged(f"{file.name} is not whole")
-        return np.asarray(np.memmap(file, dtype, "r"))  # a plain view slices faster
+        return _in_memory(file, dtype)
 
     @cached_property
     def keys(self) -> np.ndarray:
         "The key of each document's text, or the two of each pair, by which it is split."
-        return np.asarray(np.memmap(self.keys_file, "<u8", "r")).reshape(len(self), -1)
+        return _in_memory(self.keys_file, "<u8").reshape(len(self), -1)
 
     @cached_property
     def splits(self) -> np.ndarray | None:

@@ -1,0 +1,178 @@
+"Against moto's S3 server, which these tests start on the loopback address."
+
+import gzip
+import json
+import threading
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from helpers import LABELLED, TEXTS, UNSEEN, original_rows
+
+from fasthugs.cli.main import main
+from fasthugs.lm import FasthugsError, MLMDataLoaders, prepare, read_documents
+from fasthugs.text.reading import remote
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3")]
+SECRET = "the-secret-access-key"
+
+
+class Server:
+    port = 0
+
+    def start(self):
+        from moto.server import ThreadedMotoServer
+
+        self.own = ThreadedMotoServer("127.0.0.1", self.port, verbose=False)
+        self.own.start()
+        self.port = self.own.get_host_and_port()[1]
+
+    def stop(self):
+        self.own.stop()
+        self.own._server.server_close()
+
+    def away_for(self, seconds):
+        self.stop()
+        self.timer = threading.Timer(seconds, self.start)
+        self.timer.start()
+
+
+@pytest.fixture(scope="module")
+def server():
+    (server := Server()).start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def s3(server, monkeypatch):
+    import s3fs
+
+    settings = {"ACCESS_KEY_ID": "key", "SECRET_ACCESS_KEY": SECRET, "ENDPOINT_URL": f"http://127.0.0.1:{server.port}"}
+    settings |= {"DEFAULT_REGION": "us-east-1", "EC2_METADATA_DISABLED": "true", "MAX_ATTEMPTS": "1"}
+    for name, value in settings.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    (fs := s3fs.S3FileSystem(use_listings_cache=False)).mkdir("bucket")
+    yield fs
+    fs.rm("bucket", recursive=True)
+
+
+def as_lines(texts):
+    return gzip.compress("".join(json.dumps({"text": text}) + "\n" for text in texts).encode())
+
+
+def upload(s3, parts=4):
+    size = len(TEXTS) // parts
+    s3.pipe({f"bucket/web/{n:02d}.jsonl.gz": as_lines(TEXTS[n * size :][:size]) for n in range(parts)})
+
+
+def test_files_folders_and_patterns_read_as_on_a_disk(s3):
+    upload(s3)
+    pd.DataFrame({"text": UNSEEN}).to_parquet("more.parquet")
+    s3.put_file("more.parquet", "bucket/web/z/more.parquet")
+    s3.pipe({"bucket/web/.hidden.txt": b"no", "bucket/web/README.md": b"About.", "bucket/website.txt": b"no"})
+    with pytest.warns(UserWarning, match="README"):
+        assert list(read_documents("s3://bucket/web")) == TEXTS + UNSEEN
+    assert list(read_documents("s3://bucket/web/0?.jsonl.gz")) == TEXTS
+    assert list(read_documents(["s3://bucket/web/z/", Path("more.parquet")])) == 2 * UNSEEN
+    with pytest.raises(FasthugsError, match="No file or folder matches s3://bucket/wbe"):
+        list(read_documents("s3://bucket/wbe"))
+
+
+def test_a_listing_of_several_pages_is_read_whole(s3):
+    s3.pipe({f"bucket/many/{n:04d}.txt": f"text {n}".encode() for n in range(1010)})
+    assert list(read_documents("s3://bucket/many/")) == [f"text {n}" for n in range(1010)]
+    assert len(remote.Remote("s3://bucket/many/*.txt").matches()) == 1010
+
+
+def test_a_read_outlasts_the_server_and_is_named_if_it_stays_away(s3, server, monkeypatch):
+    monkeypatch.setattr(remote, "_BLOCK", 1 << 16)
+    lines = [f"line {n} of a long file" for n in range(40_000)]
+    s3.pipe("bucket/long.txt", "\n".join(lines).encode())
+    first = next(documents := read_documents("s3://bucket/long.txt"))
+    server.away_for(4)
+    assert [first, *documents] == lines
+    server.timer.join()
+    monkeypatch.setenv("FASTHUGS_RETRY_SECONDS", "0")
+    next(documents := read_documents("s3://bucket/long.txt"))
+    server.stop()
+    try:
+        with pytest.raises(FasthugsError, match="Could not read s3://bucket/long.txt"):
+            list(documents)
+    finally:
+        server.start()
+
+
+def test_an_object_that_shrinks_is_no_end_of_file(s3, monkeypatch):
+    monkeypatch.setattr(remote, "_BLOCK", 1 << 16)
+    monkeypatch.setenv("FASTHUGS_RETRY_SECONDS", "0")
+    s3.pipe("bucket/long.txt", content := b"a line of a long file\n" * 40_000)
+    next(documents := read_documents("s3://bucket/long.txt"))
+    s3.pipe("bucket/long.txt", content[:-22])
+    with pytest.raises(FasthugsError, match="Could not read s3://bucket/long.txt"):
+        list(documents)
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 2, "near_dedupe": True}])
+def test_a_store_is_written_there_and_fetched_once(s3, tok, options, monkeypatch):
+    upload(s3)
+    prepare("s3://bucket/web", tok, "s3://bucket/store", **options)
+    local = prepare("s3://bucket/web", tok, "local", **options)
+    rows = [original_rows(MLMDataLoaders.from_files(one, tok).train) for one in ("s3://bucket/store", local.path)]
+    assert rows[0] == rows[1] and not s3.exists("bucket/store/work")
+    monkeypatch.setattr(remote.Remote, "open", None)
+    assert original_rows(MLMDataLoaders.from_files("s3://bucket/store", tok).train) == rows[0]
+    with pytest.raises(FasthugsError, match="not a token store"):
+        prepare("s3://bucket/web", tok, "s3://bucket/web", **options)
+
+
+def test_preparing_outlasts_the_server(s3, server, tok):
+    upload(s3, parts=12)
+
+    def interrupt():
+        while not s3.exists("bucket/store/shards"):
+            pass
+        server.away_for(8)
+
+    (thread := threading.Thread(target=interrupt, daemon=True)).start()
+    prepare("s3://bucket/web", tok, "s3://bucket/store", workers=2)
+    thread.join(), server.timer.join()
+    store = MLMDataLoaders.from_files("s3://bucket/store", tok).train.plan.parts[0][0]
+    assert store.tokens[:].tolist() == prepare(TEXTS, tok, "whole").tokens.tolist()
+
+
+def test_the_commands_take_urls_and_keep_credentials_out_of_what_they_write(s3, checkpoint, capsys):
+    upload(s3)
+    s3.pipe({"bucket/other.jsonl.gz": as_lines(UNSEEN), "bucket/web/test.jsonl.gz": as_lines(UNSEEN[:3])})
+    s3.pipe("bucket/labels.csv", LABELLED.to_csv(index=False).encode())
+    model, web, other = ["--model", str(checkpoint)], "s3://bucket/web/0*", "s3://bucket/other.jsonl.gz"
+    for argv in [
+        ["pretrain", "s3://bucket/web", *model, "--watch", other, "--steps", "2", "--out", "run"],
+        ["pretrain", "--config", "run/config.yml", "--out", "again"],
+        ["pretrain", web, *model, "--valid", other, "--steps", "2", "--dry-run"],
+        ["prepare", web, *model, "--out", "s3://bucket/store"],
+        ["inspect", "s3://bucket/store", other, *model],
+        ["evaluate", str(checkpoint), "s3://bucket/store", other],
+        ["tokenizer", web, "--vocab-size", "400", "--out", "tok"],
+        ["shrink", str(checkpoint), web, "--out", "small"],
+        [
+            "classify",
+            "s3://bucket/labels.csv",
+            *model,
+            "--text-col",
+            "text",
+            "--steps",
+            "2",
+            "--folds",
+            "1",
+            "--out",
+            "c",
+        ],
+        ["predict", "c", other, "--out", "labels.csv"],
+    ]:
+        assert main(argv) == 0, capsys.readouterr().err
+    assert "- s3://bucket/web\n" in Path("run/config.yml").read_text()
+    assert main(["inspect", f"s3://key:{SECRET}@bucket/web", *model]) == 1
+    assert SECRET not in "".join(capsys.readouterr())
+    assert not any(SECRET.encode() in file.read_bytes() for file in Path().rglob("*") if file.is_file())

@@ -1,0 +1,185 @@
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from helpers import TEXTS, original_rows
+
+from fasthugs.cli.main import main
+from fasthugs.lm import FasthugsError, MLMDataLoaders, prepare
+from fasthugs.text.storage import store as stores
+
+pytestmark = pytest.mark.slow
+
+
+def write(parts, folder="corpus"):
+    Path(folder).mkdir(exist_ok=True)
+    for number, texts in enumerate(parts):
+        Path(folder, f"{number:02d}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return folder
+
+
+def in_files(count=6):
+    return write(TEXTS[start : start + 120 // count] for start in range(0, 120, 120 // count))
+
+
+def content(store):
+    return [np.asarray(one).tolist() for one in (store.tokens[:], store.offsets, store.hashes, store.keys)]
+
+
+def written(store="store"):
+    return {file.parent.name: file.stat().st_mtime_ns for file in Path(store).glob("shards/[!.]*/tokens.bin")}
+
+
+@pytest.mark.parametrize("join", [False, True])
+def test_shards_train_as_the_one_store_of_their_files(tok, join):
+    Path(in_files(), "03b.jsonl").write_text("")
+    whole, one, three = (prepare("corpus", tok, f"store-{n}", workers=n) for n in (None, 1, 3))
+    assert content(whole) == content(one) == content(three) and one.content_hash == three.content_hash
+    first, second = (
+        MLMDataLoaders.from_files([store.path, "corpus/00.jsonl"], tok, max_seq_len=32, join=join, weights=[3, 1])
+        for store in (whole, three)
+    )
+    assert all(original_rows(a) == original_rows(b) for a, b in zip(first.loaders, second.loaders))
+
+
+def test_pairs_and_counts_add_up(tok):
+    for name in "ab":
+        Path(f"{name}.jsonl").write_text(json.dumps({"q": f"what is {name}", "a": "a class"}) + "\n{not json\n")
+    options = {"text_col": "q", "pair_col": "a", "skip_broken": True}
+    with pytest.warns(UserWarning, match="Skipped 2 broken record.*a.jsonl, line 2") as caught:
+        whole, sharded = (
+            prepare("*.jsonl", tok, "whole", **options),
+            prepare("*.jsonl", tok, "store", workers=1, **options),
+        )
+    assert len(caught) == 2 and content(whole) == content(sharded) and whole.splits.tolist() == sharded.splits.tolist()
+
+
+def test_a_bad_record_is_named_and_the_finished_shards_are_kept(tok):
+    good = (bad := Path(in_files(), "04.jsonl")).read_text()
+    bad.write_text(good + "{not json\n")
+    with pytest.raises(FasthugsError, match=r"04.jsonl, line 21: it is not valid JSON"):
+        prepare("corpus", tok, "store", workers=1)
+    with pytest.raises(FasthugsError, match="not finished"):
+        MLMDataLoaders.from_files("store", tok)
+    before = written()
+    bad.write_text(good)
+    assert content(prepare("corpus", tok, "store", workers=2)) == content(prepare("corpus", tok, "whole"))
+    assert len(before) == 4 and before.items() < written().items()
+    assert sorted(os.listdir("store")) == ["fasthugs-store.json", "shards"]
+
+
+def test_either_kind_of_store_replaces_the_other_and_nothing_of_the_users(tok):
+    in_files()
+    for options, count in ({}, 120), ({"workers": 1}, 20), ({"workers": 1}, 40), ({}, 60):
+        assert len(prepare(f"corpus/0[0-{count // 20 - 1}].jsonl", tok, "store", **options)) == count
+        assert len(list(Path("store").rglob("tokens.bin"))) == (count // 20 if options else 1)
+    Path("store/work").mkdir(), Path("store/work/notes.txt").write_text("mine")
+    with pytest.raises(FasthugsError, match="holds work"):
+        prepare("corpus", tok, "store", workers=1)
+
+
+@pytest.mark.parametrize("victim", ["a worker", "all"])
+def test_a_kill_loses_and_doubles_nothing(tok, checkpoint, victim):
+    write([f"{text} {number} {turn}" for turn in range(12) for text in TEXTS] for number in range(16))
+    argv = ["prepare", "corpus", "--model", str(checkpoint), "--workers", "2", "--out", "store"]
+    process = subprocess.Popen([sys.executable, "-m", "fasthugs", *argv], start_new_session=True)
+    while len(written()) < 2 and process.poll() is None:
+        time.sleep(0.01)
+    if victim == "all":
+        os.killpg(process.pid, signal.SIGKILL)
+    else:
+        max(psutil.Process(process.pid).children(), key=lambda child: child.memory_info().rss).kill()
+    before = written()
+    assert 2 <= len(before) < 16 and process.wait(120) == (-signal.SIGKILL if victim == "all" else 0)
+    assert main(argv) == 0 and before.items() < written().items()
+    sharded = MLMDataLoaders.from_files("store", checkpoint).train.plan.parts[0][0]
+    assert content(sharded) == content(prepare("corpus", checkpoint, "whole"))
+
+
+def test_a_start_reads_no_tokens_but_notices_damage(tok, monkeypatch):
+    prepare(in_files(), tok, "store", workers=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(stores, "_hashed", None)
+        MLMDataLoaders.from_files("store", tok)
+    file = next(Path("store").rglob("tokens.bin"))
+    file.write_bytes(file.read_bytes()[::-1])
+    with pytest.raises(FasthugsError, match="damaged"):
+        MLMDataLoaders.from_files("store", tok)
+    shutil.rmtree(file.parent)
+    with pytest.raises(FasthugsError, match="missing or damaged"):
+        MLMDataLoaders.from_files("store", tok)
+
+
+def test_large_inputs_are_hashed_once_for_as_long_as_they_are_untouched(tok, monkeypatch):
+    monkeypatch.setattr(stores, "_WORTH_REMEMBERING", 0), monkeypatch.setattr(stores, "_SETTLED_SECONDS", 0)
+    in_files()
+    for _ in range(2):
+        first = MLMDataLoaders.from_files("corpus", tok).train.plan.parts[0][0]
+    with monkeypatch.context() as patch:
+        patch.setattr(stores, "_hashed", None)
+        MLMDataLoaders.from_files("corpus", tok)
+    stat = (file := Path("corpus/00.jsonl")).stat()
+    file.write_text(file.read_text().replace("the", "thy")), os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert MLMDataLoaders.from_files("corpus", tok).train.plan.parts[0][0].content_hash != first.content_hash
+
+
+@pytest.mark.parametrize("letters, space", [("abcdefghijklmnop", " "), ([chr(0x4E00 + n) for n in range(900)], "")])
+def test_near_copies_are_found_across_shards_and_no_distinct_document_is_lost(checkpoint, letters, space, capsys):
+    draw = random.Random(0)
+    words = ["".join(draw.choices(letters, k=6 if space else 2)) for _ in range(5000)]
+    originals, template = [draw.choices(words, k=500) for _ in range(100)], draw.choices(words, k=250)
+    distinct = [space.join(one) for one in originals + [template + draw.choices(words, k=250) for _ in range(50)]]
+    distinct += [" ".join(str(draw.randrange(1000)) for _ in range(50)) for _ in range(20)] + ["yes", "no"]
+    for one in originals:
+        for at in draw.sample(range(500), 5):
+            one[at] = draw.choice(words)
+    write([distinct[:60], distinct[60:], map(space.join, originals)])
+    assert main(["prepare", "corpus", "--model", str(checkpoint), "--near-dedupe", "--out", "store"]) == 0
+    store = MLMDataLoaders.from_files("store", checkpoint).train.plan.parts[0][0]
+    assert store.hashes[: len(distinct)].tolist() == prepare(distinct, checkpoint, "distinct").hashes.tolist()
+    assert len(store) <= len(distinct) + 5
+    assert f"Dropped {len(distinct) + 100 - len(store)} near-copies, such as" in capsys.readouterr().out
+
+
+def test_ray_gives_the_same_store_and_names_a_bad_record(tok, monkeypatch):
+    import ray
+
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0"), monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    ray.init("local", num_cpus=2, include_dashboard=False, log_to_driver=False, _node_ip_address="127.0.0.1")
+    try:
+        on_ray = prepare(in_files(3), tok, "store", workers=2, executor="ray")
+        assert on_ray.content_hash == prepare("corpus", tok, "local", workers=1).content_hash
+        Path("corpus/01.jsonl").write_text('{"text": "fine"}\n{not json\n')
+        with pytest.raises(FasthugsError, match="01.jsonl, line 2"):
+            prepare("corpus", tok, "store", workers=2, executor="ray")
+    finally:
+        ray.shutdown()
+
+
+SBATCH = r"""#!/bin/bash
+# Runs the tasks of a job array one after another, as Slurm would.
+job="${@: -1}" && cp "$job" job.sh
+for task in $(seq 0 $(sed -n 's/^#SBATCH --array=0-\([0-9]*\).*/\1/p' job.sh)); do
+    SLURM_ARRAY_TASK_ID=$task SLURM_NODELIST=here bash job.sh >> job.log 2>&1 || exit 1
+done
+echo Submitted batch job 1
+"""
+
+
+def test_the_job_for_slurm_gives_the_same_store(tok, monkeypatch):
+    Path("bin").mkdir()
+    for name, script in {"sbatch": SBATCH, "scontrol": "#!/bin/sh\necho here\n"}.items():
+        Path("bin", name).write_text(script), Path("bin", name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path('bin').absolute()}{os.pathsep}{os.environ['PATH']}")
+    store = prepare(in_files(2), tok, "store", workers=5, executor="slurm")
+    assert content(store) == content(prepare("corpus", tok, "whole"))
+    assert "--array=0-1%5" in (job := Path("job.sh").read_text()) and "--wait" in job and "partition" not in job
