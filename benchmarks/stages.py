@@ -7,6 +7,7 @@ In the race, each run has one thread and the same time limit, which includes all
 """
 
 import argparse
+import shutil
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -74,14 +75,18 @@ def long_and_cut(folder: Path, track: Track, length: int) -> tuple[float, float]
 
 def context(track: Track, args: argparse.Namespace) -> None:
     dls = MLMDataLoaders.from_files(track.corpus, track.tok, valid_pct=0, join=True, **PRESETS["tiny"].sizes())
-    stages = [dict(tokens=args.tokens), dict(tokens=args.tokens // 10, max_seq_len=1024, max_tokens=4096, lr=1e-3)]
-    stages[1] |= {"schedule": "linear"}
+    first, longer = dict(tokens=args.tokens), dict(tokens=args.tokens // 10, max_seq_len=1024)
     with TemporaryDirectory() as out:
-        mlm_learner(dls, "tiny").pretrain(out, stages=stages)
-        for name, folder in (("before", "stages/1"), ("extended", "model")):
-            print(
-                "{}: {:.3f} on long rows, {:.3f} cut short".format(name, *long_and_cut(Path(out, folder), track, 1024))
-            )
+        for name, stages in {
+            "before": [first],
+            "extended at the first stage's rate": [first, longer],
+            "extended at a fifth of it": [first, longer | {"lr": 1e-3, "max_tokens": 4096}],
+        }.items():
+            if len(stages) > 1:
+                shutil.copytree(Path(out, "before"), Path(out, name))
+            mlm_learner(dls, "tiny").pretrain(Path(out, name), stages=stages)
+            long, cut = long_and_cut(Path(out, name, "model"), track, 1024)
+            print(f"{name}: {long:.3f} on long rows, {cut:.3f} cut short", flush=True)
 
 
 def main() -> None:

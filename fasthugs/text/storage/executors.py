@@ -11,7 +11,9 @@ import shlex
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future, as_completed, wait
+from contextlib import redirect_stderr
 from functools import partial
+from io import StringIO
 from pathlib import Path
 from threading import Thread
 from typing import Any
@@ -39,7 +41,8 @@ class _Step:
         if self.logs.list_files("refusals"):
             raise FasthugsError("Another task has failed.")
         try:
-            self.work(rank)
+            with redirect_stderr(StringIO()):  # its progress bars would cut into ours
+                self.work(rank)
         except Exception as error:
             is_refusal = isinstance(error, FasthugsError)
             with self.logs.open(f"{'refusals' if is_refusal else 'faults'}/{rank:05d}", "wb") as file:
@@ -55,14 +58,16 @@ def _one_task(step: _Step, tasks: int, rank: int) -> None:
 def _here(step: _Step, tasks: int, ranks: list[int], workers: int, show: Callable[[], None]) -> None:
     workers = min(workers, len(ranks))
     threads = os.environ.get("RAYON_NUM_THREADS", str(max(loky.cpu_count() // workers, 1)))
-    quiet = {"RAYON_NUM_THREADS": threads, "TQDM_DISABLE": "1"}
-    pool = loky.ProcessPoolExecutor(workers, env=quiet)
+    pool = loky.ProcessPoolExecutor(workers, env={"RAYON_NUM_THREADS": threads})
+    futures = [pool.submit(_one_task, step, tasks, rank) for rank in ranks]
     try:
-        for done in as_completed([pool.submit(_one_task, step, tasks, rank) for rank in ranks]):
+        for done in as_completed(futures):
             done.result()
             show()
     finally:
-        pool.shutdown(kill_workers=True)
+        for future in futures:  # after an error, only those under way are finished
+            future.cancel()
+        pool.shutdown(kill_workers=isinstance(sys.exception(), KeyboardInterrupt))
 
 
 def _on_ray(step: _Step, tasks: int, workers: int) -> None:
