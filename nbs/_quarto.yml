@@ -64,7 +64,7 @@ website:
                text/storage/near_copies.ipynb, text/storage/preparing.ipynb, text/storage/report.ipynb,
                text/storage/shards.ipynb, text/storage/store.ipynb,
                text/vocabulary/editing.ipynb, text/vocabulary/new_tokenizer.ipynb, text/vocabulary/tokenizing.ipynb,
-               text/vocabulary/vocab.ipynb, text/vocabulary/words.ipynb]
+               text/vocabulary/vocab.ipynb, text/vocabulary/word_cache.ipynb, text/vocabulary/words.ipynb]
           - section: data
             contents:
               [data/batching.ipynb, data/corpus.ipynb, data/dataloaders.ipynb, data/display.ipynb, data/loader.ipynb,

@@ -50,16 +50,17 @@ class _Step:
             raise
 
 # %% ../../../nbs/text/storage/executors.ipynb #885d9291
-def _one_task(step: _Step, tasks: int, rank: int) -> None:
-    logger.disable("datatrove")
-    LocalPipelineExecutor([step], tasks, 1, step.logs, local_tasks=1, local_rank_offset=rank).run()
+class _Local(LocalPipelineExecutor):
+    def run_one(self, rank: int) -> None:
+        logger.disable("datatrove")
+        self._run_for_rank(rank)
 
 
 def _here(step: _Step, tasks: int, ranks: list[int], workers: int, show: Callable[[], None]) -> None:
     workers = min(workers, len(ranks))
     threads = os.environ.get("RAYON_NUM_THREADS", str(max(loky.cpu_count() // workers, 1)))
-    pool = loky.ProcessPoolExecutor(workers, env={"RAYON_NUM_THREADS": threads})
-    futures = [pool.submit(_one_task, step, tasks, rank) for rank in ranks]
+    pool = loky.ProcessPoolExecutor(workers, timeout=10, env={"RAYON_NUM_THREADS": threads})
+    futures = [pool.submit(_Local([step], tasks, logging_dir=step.logs).run_one, rank) for rank in ranks]
     try:
         for done in as_completed(futures):
             done.result()

@@ -29,11 +29,10 @@ from ..reading.documents import Document, texts_of
 from ..reading.sources import Paths, Source, Texts, matches_in, read_documents
 from ..split import Keyed, Sources, Split
 from .tokenizing import training_parts
+from .word_cache import WORD_PATTERN
 
 # %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #e941640d
 _SPECIALS = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
-# GPT-2's pattern for words, except that it does not cut at combining marks.
-_WORD = r" ?[\p{L}\p{M}\x{200C}\x{200D}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
 _LARGEST_VOCABULARY = 10_000_000  # a trainer reserves room for every entry, and aborts the process if there is none
 
 
@@ -50,7 +49,7 @@ def _untrained(kind: str, lowercase: bool, **training: Any) -> tuple[Tokenizer, 
         backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
         return backend, trainers.UnigramTrainer(unk_token="[UNK]", **training)
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_WORD), "isolated"), to_bytes])
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(WORD_PATTERN), "isolated"), to_bytes])
     backend.decoder = decoders.ByteLevel()
     return backend, trainers.BpeTrainer(initial_alphabet=to_bytes.alphabet(), **training)
 

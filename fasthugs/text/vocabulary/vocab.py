@@ -25,12 +25,12 @@ from fasthugs.text.vocabulary.tokenizing import (
     NO_PAIR,
     AnyLiteralTokenizer,
     LiteralPythonTokenizer,
-    LiteralTokenizer,
     Ragged,
     SpecialTokens,
     definition,
     encode_in_parts,
 )
+from .word_cache import WordCache
 
 # %% ../../../nbs/text/vocabulary/vocab.ipynb #d6c93d76
 TokenizerSource = Union[PathLike, PreTrainedTokenizerBase, "Vocab"]  # a model's name, a folder or a tokenizer
@@ -141,7 +141,7 @@ class Vocab:
 
     def _with_plain(self, ids: set[int]) -> AnyLiteralTokenizer:
         specials = {piece for piece, index in self.pieces.items() if index in ids}
-        return (LiteralTokenizer if self.tok.is_fast else LiteralPythonTokenizer)(self.tok, specials)
+        return (WordCache if self.tok.is_fast else LiteralPythonTokenizer)(self.tok, specials)
 
     @cached_property
     def literal(self) -> AnyLiteralTokenizer:
