@@ -55,15 +55,16 @@ def peer(corpus: str, model: str, out: str) -> None:
 
 
 def measured(command: list[str], one_core: bool = False) -> tuple[float, int]:
-    began, peak = time.perf_counter(), 0
+    began, peak, return_code = time.perf_counter(), 0, None
     pin = (lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])) if one_core else None
     process = psutil.Popen(command, preexec_fn=pin, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    while process.poll() is None:
+    while return_code is None:
         with suppress(psutil.Error):
             memories = [one.memory_info() for one in (process, *process.children(recursive=True))]
             peak = max(peak, sum(memory.rss - memory.shared for memory in memories))
-        time.sleep(0.2)
-    if process.returncode:
+        with suppress(psutil.TimeoutExpired):  # seldom, or looking would take a part of the second core
+            return_code = process.wait(1)
+    if return_code:
         raise SystemExit(f"{' '.join(command)} failed.")
     return time.perf_counter() - began, peak
 
