@@ -11,6 +11,7 @@ __all__ = ['PathLike', 'CHECKPOINT_FORMAT', 'writing_to', 'marker', 'check_writa
 import errno
 import json
 import os
+import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -53,6 +54,8 @@ def marker(folder: Path, kind: str) -> Path:
 
 def check_writable(path: Path) -> None:
     "Find out now, and not after the work, whether `path` could be written. Nothing is left behind."
+    if re.match(r"[a-z][a-z\d+]+:/", path.as_posix()):  # as `Path` spells a URL
+        raise FasthugsError("Only `prepare` writes to object storage; give a local place, and upload it afterwards.")
     if is_leader():  # the other ranks write nothing, and need not even see the folder
         with writing_to(path):
             nearest = next(place for place in (path, *path.absolute().parents) if place.exists())

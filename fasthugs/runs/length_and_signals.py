@@ -50,7 +50,9 @@ class RunLength(RunCallback):
         self.pause_after = None if self.is_timed else seconds
 
     def before_fit(self) -> None:
-        self.stage_start = dict.fromkeys(("steps", "epochs", "tokens", "time"), 0.0)  # where the stage starts
+        self.stage_start: dict[str, float] = dict.fromkeys(
+            ("steps", "epochs", "tokens", "time"), 0
+        )  # where the stage starts
         self.begun = dict(self.stage_start)  # where its schedule starts, counted from there
         self.step_tokens = self._step_tokens() if "tokens" in self.goal else 0.0
         self.resumed_at = self.longest_step = 0.0

@@ -81,7 +81,9 @@ def _on_data(
     learn: ObjectiveLearner, train: ShuffledSortedDL, data: object, weights: Any, held: Iterable[DataLoader]
 ) -> ShuffledSortedDL:
     if not hasattr(learn.dls, "training_corpus"):
-        raise FasthugsError("Only MLMDataLoaders can change their data or weights; build the loaders with that.")
+        raise FasthugsError(
+            "These loaders cannot read other data; for that, build them with from_files or from_texts for pretraining."
+        )
     data = Paths(learn.dls.sources) if data is None and learn.dls.sources else data
     if data is None:
         train = train.new(Corpus(train.dataset.documents, train.dataset.tfms, 0, weights))

@@ -1,6 +1,9 @@
 import json
+import os
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,8 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from fasthugs.cli.main import main
 from fasthugs.lm import Callback, FasthugsError, compare_runs, launch, mlm_learner
+
+pytestmark = pytest.mark.filterwarnings("error:You are shadowing an attribute")
 
 STAGES = [
     dict(steps=3, max_seq_len=16, schedule="constant", mlm_probability=0.3),
@@ -286,3 +291,22 @@ def test_the_shipped_recipe_runs_at_toy_size_repeats_and_branches(capsys):
     assert main(["pretrain", min(named), *flags]) == 0
     with pytest.warns(UserWarning, match="differ"):
         assert len(compare_runs(["run", "branch"])) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="Slurm runs on Linux")
+def test_the_batch_script_requeues_until_the_run_has_finished(checkpoint, corpus):
+    stand_ins = {  # this srun sends Slurm's signal during the first start
+        "srun": '"$@" > out.txt & rank=$!\n'
+        "if [ ! -e requeued ]; then until [ -e run/metrics.jsonl ]; do sleep 0.02; done; kill -USR1 $rank; fi\nwait $rank",
+        "scontrol": '[ "$1" = requeue ] && echo $2 >> requeued || echo 127.0.0.1',
+        "fasthugs": f'exec {sys.executable} -m fasthugs "$@"',
+    }
+    for name, script in stand_ins.items():
+        Path(name).write_text(f"#!/bin/bash\n{script}\n"), Path(name).chmod(0o755)
+    slurm = {f"SLURM_{name}": "1" for name in ("JOB_ID", "JOB_NODELIST", "NTASKS", "NTASKS_PER_NODE")}
+    env = os.environ | slurm | {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "PATH": f"{Path.cwd()}:{os.environ['PATH']}"}
+    job = ["bash", Path(__file__).parents[2] / "docs/pretrain.sbatch", corpus, "--model", checkpoint, "--steps", "200"]
+    for has_finished in (False, True):
+        subprocess.run([*job, "--out", "run"], env=env, check=True, timeout=120)
+        assert Path("requeued").read_text() == "1\n" and Path("run/model").exists() == has_finished

@@ -173,6 +173,7 @@ def test_the_commands_take_urls_and_keep_credentials_out_of_what_they_write(s3, 
     ]:
         assert main(argv) == 0, capsys.readouterr().err
     assert "- s3://bucket/web\n" in Path("run/config.yml").read_text()
+    assert main(["pretrain", web, *model, "--out", "s3://bucket/run"]) == 1 and not Path("s3:").exists()
     assert main(["inspect", f"s3://key:{SECRET}@bucket/web", *model]) == 1
     assert SECRET not in "".join(capsys.readouterr())
     assert not any(SECRET.encode() in file.read_bytes() for file in Path().rglob("*") if file.is_file())

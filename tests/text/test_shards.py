@@ -51,6 +51,34 @@ def test_shards_train_as_the_one_store_of_their_files(tok, join):
     assert all(original_rows(a) == original_rows(b) for a, b in zip(first.loaders, second.loaders))
 
 
+def test_the_commands_take_it_as_one_corpus(checkpoint, capsys):
+    in_files()
+    for name, flags in ("whole", []), ("sharded", ["--workers", "2"]):
+        assert main(["prepare", "corpus", "--model", checkpoint, "--out", name, *flags]) == 0
+    outputs = []
+    for store in ("whole", "sharded"):
+        capsys.readouterr()
+        assert main(["inspect", store, "--model", checkpoint]) == main(["evaluate", checkpoint, store, "--json"]) == 0
+        outputs.append(capsys.readouterr().out)
+        assert main(["shrink", checkpoint, store, "--out", f"small-{store}"]) == 0
+        outputs[-1] += Path(f"small-{store}/tokenizer.json").read_text()
+        train = [
+            "pretrain",
+            store,
+            "--model",
+            checkpoint,
+            "--steps",
+            "3",
+            "--num-workers",
+            "1",
+            "--out",
+            f"run-{store}",
+        ]
+        assert main([*train, "--dry-run"]) == main(train) == 0
+        outputs[-1] += str(Path(f"run-{store}/model/model.safetensors").read_bytes())
+    assert outputs[0] == outputs[1]
+
+
 def test_pairs_and_counts_add_up(tok):
     for name in "ab":
         Path(f"{name}.jsonl").write_text(json.dumps({"q": f"what is {name}", "a": "a class"}) + "\n{not json\n")
