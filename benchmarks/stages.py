@@ -78,11 +78,12 @@ def context(track: Track, args: argparse.Namespace) -> None:
     first, longer = dict(tokens=args.tokens), dict(tokens=args.tokens // 10, max_seq_len=1024)
     with TemporaryDirectory() as out:
         for name, stages in {
+            "in one run, under one schedule": [first, longer],
             "before": [first],
             "extended at the first stage's rate": [first, longer],
             "extended at a fifth of it": [first, longer | {"lr": 1e-3, "max_tokens": 4096}],
         }.items():
-            if len(stages) > 1:
+            if name.startswith("extended"):  # as a stage that is appended to the finished run
                 shutil.copytree(Path(out, "before"), Path(out, name))
             mlm_learner(dls, "tiny").pretrain(Path(out, name), stages=stages)
             long, cut = long_and_cut(Path(out, name, "model"), track, 1024)

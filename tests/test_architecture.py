@@ -54,7 +54,7 @@ def test_callbacks_take_their_order_from_the_table_and_look_nobody_up():
     assert matching(r"\.find_cb\(") == []
 
 
-def test_the_page_lists_what_we_use_of_fastais_insides():
+def test_the_loops_notebook_lists_what_we_use_of_fastais_insides():
     classes = (Learner, Recorder, TrackerCallback, OptimWrapper, TfmdDL, DataLoaders)
     private = {name for cls in classes for name in dir(cls) if re.match("_[a-z]", name)} | {
         "_n_inp",
@@ -63,5 +63,5 @@ def test_the_page_lists_what_we_use_of_fastais_insides():
     }
     ours = "".join(text for name, text in SOURCES.items() if "fastai" in text)
     used = private & set(re.findall(r"(?<![}\w])\w+", ours))
-    section = (ROOT / "docs/architecture.md").read_text().partition("fastai's insides")[2].partition("\n## ")[0]
+    section = (ROOT / "nbs/train/loop.ipynb").read_text().partition("## What we use of fastai's insides")[2]
     assert set(re.findall(r"`(_\w+|fake_l)`", section)) == used and len(used) <= 13

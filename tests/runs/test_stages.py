@@ -298,7 +298,8 @@ def test_the_shipped_recipe_runs_at_toy_size_repeats_and_branches(capsys):
 def test_the_batch_script_requeues_until_the_run_has_finished(checkpoint, corpus):
     stand_ins = {  # this srun sends Slurm's signal during the first start
         "srun": '"$@" > out.txt & rank=$!\n'
-        "if [ ! -e requeued ]; then until [ -e run/metrics.jsonl ]; do sleep 0.02; done; kill -USR1 $rank; fi\nwait $rank",
+        "if [ ! -e requeued ]; then until [ -e run/metrics.jsonl ]; do sleep 0.02; done; kill -USR1 $rank; fi\n"
+        "wait $rank",
         "scontrol": '[ "$1" = requeue ] && echo $2 >> requeued || echo 127.0.0.1',
         "fasthugs": f'exec {sys.executable} -m fasthugs "$@"',
     }

@@ -129,6 +129,12 @@ def test_trackers_get_the_run_and_change_nothing(tok):
     check_tracked("run")
 
 
+@pytest.mark.slow
+def test_stages_are_one_tracked_run(tok):
+    tiny_learner(tok).pretrain("run", report_to=NAMES, steps=6, stages=[dict(steps=3), dict(max_seq_len=16)])
+    check_tracked("run")
+
+
 @pytest.mark.parametrize("crash", [2, 5], ids=["before any checkpoint", "after one"])
 def test_a_crashed_run_carries_on_the_same_tracked_run(tok, crash):
     with pytest.raises(ZeroDivisionError):
