@@ -682,6 +682,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'fasthugs.evaluate.runs._curves': ('evaluate/runs.html#_curves', 'fasthugs/evaluate/runs.py'),
                                         'fasthugs.evaluate.runs._differing_settings': ( 'evaluate/runs.html#_differing_settings',
                                                                                         'fasthugs/evaluate/runs.py'),
+                                        'fasthugs.evaluate.runs._flat_settings': ( 'evaluate/runs.html#_flat_settings',
+                                                                                   'fasthugs/evaluate/runs.py'),
                                         'fasthugs.evaluate.runs._results': ('evaluate/runs.html#_results', 'fasthugs/evaluate/runs.py'),
                                         'fasthugs.evaluate.runs._run_folders': ( 'evaluate/runs.html#_run_folders',
                                                                                  'fasthugs/evaluate/runs.py'),

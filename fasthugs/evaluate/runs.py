@@ -9,6 +9,7 @@ __all__ = ['compare_runs']
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from fastcore.imports import in_notebook
@@ -59,8 +60,14 @@ def _shown(value: object, folder: Path) -> object:
     return value
 
 
+def _flat_settings(folder: Path) -> dict[str, Any]:
+    settings: dict[str, Any] = saved_settings(folder)
+    stages = enumerate(settings.pop("stages", ()), 1)
+    return settings | {f"stage {number}: {name}": value for number, stage in stages for name, value in stage.items()}
+
+
 def _differing_settings(folders: Sequence[Path]) -> pd.DataFrame:
-    rows = [{name: _shown(value, folder) for name, value in saved_settings(folder).items()} for folder in folders]
+    rows = [{name: _shown(value, folder) for name, value in _flat_settings(folder).items()} for folder in folders]
     named = dict.fromkeys(name for row in rows for name in row)
     differing = [name for name in named if any(row.get(name) != rows[0].get(name) for row in rows)]
     cells = [[row.get(name) for name in differing] for row in rows]

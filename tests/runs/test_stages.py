@@ -290,7 +290,7 @@ def test_the_shipped_recipe_runs_at_toy_size_repeats_and_branches(capsys):
     flags = ["--branch", "run/stages/2", "--stages", "{steps: 1}", "{steps: 1, bs: 2}", "--out", "branch"]
     assert main(["pretrain", min(named), *flags]) == 0
     with pytest.warns(UserWarning, match="differ"):
-        assert len(compare_runs(["run", "branch"])) == 2
+        assert compare_runs(["run", "branch"]).loc["run", "stage 2: max_seq_len"] == 256
 
 
 @pytest.mark.slow

@@ -33,6 +33,8 @@ def retried(call: Callable[[], T], doing: str) -> T:
     for attempt in count():
         try:
             return call()
+        except FasthugsError:
+            raise
         except Exception as error:  # each storage client raises types of its own
             is_hopeless = any(kind.__name__ in _HOPELESS for kind in type(error).__mro__)
             if is_hopeless or time.monotonic() >= deadline:
