@@ -3354,6 +3354,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                        'fasthugs/text/storage/preparing.py'),
                                                  'fasthugs.text.storage.preparing._Shards._documents': ( 'text/storage/preparing.html#_shards._documents',
                                                                                                          'fasthugs/text/storage/preparing.py'),
+                                                 'fasthugs.text.storage.preparing._Shards._is_sound': ( 'text/storage/preparing.html#_shards._is_sound',
+                                                                                                        'fasthugs/text/storage/preparing.py'),
                                                  'fasthugs.text.storage.preparing._Shards.build': ( 'text/storage/preparing.html#_shards.build',
                                                                                                     'fasthugs/text/storage/preparing.py'),
                                                  'fasthugs.text.storage.preparing._Shards.missing': ( 'text/storage/preparing.html#_shards.missing',

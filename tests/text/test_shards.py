@@ -142,6 +142,7 @@ def test_a_start_reads_no_tokens_but_notices_damage(tok, monkeypatch):
     file.write_bytes(file.read_bytes()[::-1])
     with pytest.raises(FasthugsError, match="damaged"):
         MLMDataLoaders.from_files("store", tok)
+    assert content(prepare("corpus", tok, "store", workers=1)) == content(prepare("corpus", tok, "whole"))
     shutil.rmtree(file.parent)
     with pytest.raises(FasthugsError, match="missing or damaged"):
         MLMDataLoaders.from_files("store", tok)

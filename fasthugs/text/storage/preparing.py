@@ -12,7 +12,7 @@ import re
 import shutil
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import lru_cache, partial
 from importlib.util import find_spec
 from itertools import groupby
@@ -36,7 +36,7 @@ from ..reading.remote import Remote, absolute, as_path
 from ..reading.sources import Paths, Source, matches_in, paths_in, tables_in
 from .cache import Input, check_unchanged, stamp
 from .shards import SHARDED_FORMAT, finished_manifest, new_store, open_store, remove
-from .store import STORE_FILES, TokenStore, empty_error, write_store
+from .store import STORE_FILES, DamagedStoreError, TokenStore, empty_error, write_store
 from ..vocabulary.vocab import TokenizerSource, Vocab, digest
 
 # %% ../../../nbs/text/storage/preparing.ipynb #a590e142
@@ -97,13 +97,18 @@ class _Shards:
                 marker(folder, "store"), finished_manifest(folder) | found | {"first_broken": reading.first_broken}
             )
 
-    def missing(self) -> list[int]:
-        "The shards that are not yet in the store."
-        folder = as_path(str(self.target / "shards"))
-        done = {one.name for one in folder.iterdir() if marker(one, "store").exists()} if folder.exists() else ()
-        return [shard for shard, name in enumerate(self.names) if name not in done]
+    def _is_sound(self, name: str) -> bool:
+        if isinstance(folder := self.target / "shards" / name, Remote):  # it is checked when it is fetched
+            return marker(folder, "store").exists()
+        with suppress(DamagedStoreError):
+            return TokenStore(folder) is not None
+        return False
 
-    def build(self, executor: str, workers: int, near_dedupe: bool) -> None:
+    def missing(self) -> list[int]:
+        "The shards that the store lacks, or has with damage."
+        return [shard for shard, name in enumerate(self.names) if not self._is_sound(name)]
+
+    def build(self, missing: list[int], executor: str, workers: int, near_dedupe: bool) -> None:
         from fasthugs.text.storage.executors import run_tasks
 
         run = partial(run_tasks, executor=executor, workers=workers)
@@ -115,7 +120,7 @@ class _Shards:
             run("Matching signatures", self.search.match, self.search.buckets, self.work / "matching")
             run("Grouping near-copies", self.search.group, 1, self.work / "grouping")
         remove(logs := self.work / "tokenizing")  # the shards themselves show what is done
-        run("Tokenizing shards", partial(self.tokenize, missing := self.missing()), len(missing), logs)
+        run("Tokenizing shards", partial(self.tokenize, missing), len(missing), logs)
 
 # %% ../../../nbs/text/storage/preparing.ipynb #d64f8f97
 def _manifest(shards: _Shards, options: ReadOptions, sources: list[str]) -> dict[str, Any]:
@@ -169,8 +174,10 @@ def _in_shards(files: list[Path], vocab: Vocab, options: PrepareOptions, target:
                     raise FasthugsError(f"Another process is preparing {target}; stop it, or wait for it.") from None
         if not marker(target, "store").exists():
             _write_manifest(target, {"format": SHARDED_FORMAT, "shards": []})  # so that the next start finds it ours
-        if shards.missing():
-            shards.build(options.executor or "local", options.workers or os.cpu_count() or 1, options.near_dedupe)
+        if missing := shards.missing():
+            shards.build(
+                missing, options.executor or "local", options.workers or os.cpu_count() or 1, options.near_dedupe
+            )
         _write_manifest(target, _manifest(shards, options, [file.name for file in files[:5]]))
         _keep_only(target, [marker(target, "store").name, "shards"])
         _keep_only(target / "shards", shards.names)

@@ -133,7 +133,7 @@ def _fetch(store: Remote, local: Path) -> None:
         try:
             TokenStore(folder)
         except FasthugsError as error:
-            raise FasthugsError(f"The token store {store} is damaged; make it anew.") from error
+            raise FasthugsError(f"The token store {store} is damaged; delete it, and prepare again.") from error
 
     with writing_to(local):
         local.parent.mkdir(parents=True, exist_ok=True)
