@@ -98,7 +98,7 @@ def _with_stage_data(settings: Keywords) -> Keywords:
     for number, stage in enumerate(stages, 1):
         with naming_stage(number):
             matches_in(stage.get("data"))
-    first = [] if settings["dataset"] or not stages else settings["stages"][0].get("data", [])
+    first = [] if settings["dataset"] else settings["stages"][0].get("data", [])
     return settings | {"stages": stages, "data": settings["data"] or first}
 
 

@@ -18,6 +18,7 @@ import pandas as pd
 import torch
 
 from fasthugs import migrate
+from fasthugs.data.dataloaders import absolute_paths
 from fasthugs.data.options import Keywords, popped
 from fasthugs.devices.choice import choose_device
 from fasthugs.errors import FasthugsError, warn
@@ -49,8 +50,7 @@ from fasthugs.runs.identity import check_same_run
 from fasthugs.runs.options import ComparisonOptions, RunSettings, in_seconds
 from fasthugs.runs.seen import seen_by, together, unseen
 from fasthugs.runs.sizing import fill_batches
-from fasthugs.text.reading.remote import absolute
-from fasthugs.text.reading.sources import Texts, matches_in, paths_in
+from fasthugs.text.reading.sources import Texts, matches_in
 from fasthugs.text.split import RULE
 from fasthugs.text.writing import write_table
 from fasthugs.train.placement import current_ranks
@@ -185,7 +185,7 @@ class Comparison:
         write_table(pd.DataFrame(runs), self.folder / "results.csv")
         config = {name: value for name, value in self.given.items() if name not in ("token", "overwrite")}
         for name in config.keys() & {"data", "valid", "test", "unlabelled", "watch"}:
-            config[name] = [absolute(path) for path in paths_in(config[name]) or ()] or ...
+            config[name] = absolute_paths(config[name]) or ...
         config |= {"command": self.job.objective.command, "model": [located(str(one)) for one in self.models]}  # type: ignore[attr-defined]
         replace_file(self.folder / "config.yml", config_text({"seeds": 1} | config))
 

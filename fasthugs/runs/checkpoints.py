@@ -145,7 +145,7 @@ class CheckpointFolder:
     def glance(self, verified: bool = False) -> Tree:
         "The newest readable `state.json`, without loading tensors; empty if there is none."
         for step in reversed(self.steps()):
-            with suppress(OSError, ValueError, KeyError, TypeError, DamagedCheckpointError):
+            with suppress(OSError, ValueError, KeyError, TypeError):
                 if verified:
                     check_undamaged(self.at(step))
                 if (state := json.loads((self.at(step) / "state.json").read_bytes()))["identity"]:

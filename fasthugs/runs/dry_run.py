@@ -292,10 +292,10 @@ def _forecast(steps: int, per_pass: int, settings: RunSettings, costs: Costs, ch
     return _Forecast(training + validating + saving, validating, saving, saves)
 
 # %% ../../nbs/runs/dry_run.ipynb #6e8f2af1
-def _stage_report(run: Run, settings: RunSettings, place: Path) -> tuple[DryRunReport, int]:
+def _stage_report(run: Run, settings: RunSettings, place: Path, remarks: list[str]) -> tuple[DryRunReport, int]:
     "The report on one stage, and the bytes of its checkpoint."
     learn = run.learn
-    remarks, batches = remarks_on(learn.dls), Batches(learn.dls.train)
+    batches = Batches(learn.dls.train)
     costs = measured_costs(learn, settings, [learn.dls.valid, *run.watched.values()])
     if run.probes:
         began = perf_counter()
@@ -333,14 +333,16 @@ def _report(run: Run, has_folder: bool) -> DryRunReport:
     place, parts = next(path for path in (run.folder, *run.folder.absolute().parents) if path.exists()), []
     for number in range(1, len(run.stages) + 1):
         with run.in_stage(number) as stage:
-            parts.append(_stage_report(run, stage.settings, place))
+            is_new_text = number == 1 or stage.asked.data is not None or stage.asked.weights  # which is read whole
+            remarks = remarks_on(run.learn.dls) if is_new_text else stage.train.remarks()
+            parts.append(_stage_report(run, stage.settings, place, remarks))
     (stages, sizes), last = zip(*parts), run.stages[-1].settings
     summed = "tokens steps passes seconds validation_seconds saving_seconds".split()
     whole = {name: sum(getattr(stage, name) for stage in stages) for name in summed}
     whole |= {name: max(getattr(stage, name) for stage in stages) for name in ("peak_memory", "disk")}
     whole["disk"] += sum(sizes[:-1])
     remarks = list(dict.fromkeys(remark for stage in stages for remark in stage.warnings))
-    if (last.steps or last.epochs or last.tokens) and last.time_limit and last.time_limit < whole["seconds"]:
+    if last.is_counted and last.time_limit and last.time_limit < whole["seconds"]:
         starts = math.ceil(whole["seconds"] / last.time_limit)
         remarks.append(f"The run will pause at its time_limit, so you will have to start it {starts:,} times in all.")
     if has_folder and whole["disk"] > (free := run.learn.ranks.lead(lambda: shutil.disk_usage(place).free)):

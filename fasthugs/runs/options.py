@@ -95,6 +95,11 @@ class Stage:
         return {name: value for name, value in vars(self).items() if value is not None}
 
     @property
+    def is_counted(self) -> bool:
+        "Whether it has a length of its own, and not a part of the run's."
+        return bool(self.steps or self.tokens)
+
+    @property
     def sizes_steps(self) -> bool:
         return bool(self.bs or self.max_tokens or self.accumulate or self.accumulate_tokens)
 
@@ -201,9 +206,14 @@ class RunSettings(ProbeOptions):
             raise FasthugsError("accumulate and accumulate_tokens both set the size of a step; give only one of them.")
 
     @property
+    def is_counted(self) -> bool:
+        "Whether a count ends the run, so that a time limit only pauses it."
+        return bool(self.epochs or self.steps or self.tokens)
+
+    @property
     def has_length(self) -> bool:
-        by_stages = self.stages and all(stage.steps or stage.tokens for stage in self.stages)
-        return bool(self.epochs or self.steps or self.tokens or self.time_limit or by_stages)
+        by_stages = self.stages and all(stage.is_counted for stage in self.stages)
+        return bool(self.is_counted or self.time_limit or by_stages)
 
     @property
     def chooses_by_validation(self) -> bool:

@@ -237,7 +237,7 @@ class Run:
     def _length(self, number: int) -> RunLength:
         settings, tokens = self.stages[number - 1].settings, [stage.tokens for stage in self.stages]
         limit, part = settings.time_limit, (sum(tokens[: number - 1]) / sum(tokens), sum(tokens[:number]) / sum(tokens))
-        if limit and (settings.steps or settings.epochs or settings.tokens) and number > self.first_stage:
+        if limit and settings.is_counted and number > self.first_stage:
             limit = max(round(limit - self.learn.state.elapsed + self.state.elapsed, 3), 0.001)  # of this start
         return RunLength(settings.steps, settings.epochs, limit, settings.tokens, part)
 

@@ -38,7 +38,7 @@ _LENGTHS = ("steps", "epochs", "tokens", "time_limit")
 
 
 def _check_adds_up(stages: Sequence[Stage], whole: dict[str, float]) -> None:
-    shares, is_counted = sum(stage.share or 0 for stage in stages), all(stage.steps or stage.tokens for stage in stages)
+    shares, is_counted = sum(stage.share or 0 for stage in stages), all(stage.is_counted for stage in stages)
     if shares > 1 + 1e-6 or (shares < 1 - 1e-6 and all(stage.share for stage in stages)):
         raise FasthugsError(f"The shares of the stages add up to {shares:g}; make that 1.")
     for unit, end in whole.items() if is_counted else ():
@@ -51,12 +51,12 @@ def stage_lengths(settings: RunSettings, pass_tokens: int) -> list[dict[str, Any
     stages, run = settings.stages or [Stage()], {name: getattr(settings, name) for name in _LENGTHS}
     tokens = min(filter(None, (settings.tokens, (settings.epochs or 0) * pass_tokens)), default=None)
     whole: dict[str, float] = {unit: end for unit, end in (("steps", settings.steps), ("tokens", tokens)) if end}
-    is_timed = not whole and not all(stage.steps or stage.tokens for stage in stages)
+    is_timed = not whole and not all(stage.is_counted for stage in stages)
     _check_adds_up(stages, whole := whole or {"time_limit": settings.time_limit})
     lengths: list[dict[str, Any]] = []
     done, digits = 0.0, 3 if is_timed else None
     for number, stage in enumerate(stages, 1):
-        if stage.steps or stage.tokens:
+        if stage.is_counted:
             own = {"steps": stage.steps} if stage.steps else {"tokens": stage.tokens}
         elif stage.share == 1 or len(stages) == 1:
             own = {name: value for name, value in run.items() if value}
@@ -182,8 +182,10 @@ def next_stretch(stages: Sequence[PlannedStage], before: Sequence[Stretch], step
 def stage_identity(learn: ObjectiveLearner, stage: PlannedStage) -> Tree:
     "What must stay as it is once `stage` has begun."
     own, settings = stage.entries, stage.settings
-    is_timed = not (settings.steps or settings.epochs or settings.tokens)
-    own |= {"time_limit": settings.time_limit if is_timed else None, "strategy": described(own.get("strategy"), 3)}
+    own |= {
+        "time_limit": None if settings.is_counted else settings.time_limit,
+        "strategy": described(own.get("strategy"), 3),
+    }
     own["accumulate"] = None if settings.accumulate_tokens else (settings.accumulate or 1) * learn.ranks.size
     data = data_identity(with_loaders(learn.dls, [stage.train, *learn.dls.loaders[1:]]))
     own |= {name: data[name] for name in ("training data", "weights")}

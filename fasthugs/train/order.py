@@ -27,8 +27,8 @@ class Order(IntEnum):
     VALIDATION = 70  # before the time limit is checked, so that the validation's time counts
     LENGTH = 80  # before the signals, so that a run which is done counts as finished
     SIGNALS = 81  # before anything that prints, since it also guards the output
-    NOTEBOOK = 84  # makes its displays before the log's bar appears, or they would cut the bar in two
     STAGES = 82  # says which stage this is, before a checkpoint is read
+    NOTEBOOK = 84  # makes its displays before the log's bar appears, or they would cut the bar in two
     LOG = 85  # before the checkpoint, which must never be ahead of it
     CHECKPOINT = 95  # once all others have dealt with the step
     FOLDER = 96  # under the checkpoints' lock, and after the best weights are back

@@ -9,7 +9,7 @@ __all__ = ['SHARDED_FORMAT', 'EndToEnd', 'ShardedStore', 'finished_manifest', 'o
 # %% ../../../nbs/text/storage/shards.ipynb #d7819d8f
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -161,5 +161,4 @@ def remove(path: Path) -> None:
     elif path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     else:
-        with suppress(FileNotFoundError):
-            path.unlink()
+        path.unlink(missing_ok=True)
