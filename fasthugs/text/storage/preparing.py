@@ -84,6 +84,8 @@ class _Shards:
 
     def tokenize(self, shards: Sequence[int], task: int) -> None:
         (vocab, options), shard = _loaded(self.tools), shards[task]
+        if self._is_sound(self.names[shard]):  # a worker was killed just before its task was marked as complete
+            return
         reading, dropped = ReadingLog(options), self.search and self.search.tally()
         documents = self._documents(shard, reading)
         documents = self.search.kept(documents, shard, dropped) if self.search else documents
