@@ -15,8 +15,9 @@ import numpy as np
 from common import PeakMemory, in_fresh_process, machine
 from tokenizers import Tokenizer
 
+from fasthugs.folders import digest
 from fasthugs.lm import MLMDataLoaders, list_cache, prepare, read_documents
-from fasthugs.text.vocabulary.vocab import Vocab, digest
+from fasthugs.text.vocabulary.vocab import Vocab
 
 
 def write_text(path: Path, texts: list[str], megabytes: int) -> None:

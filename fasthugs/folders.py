@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['PathLike', 'CHECKPOINT_FORMAT', 'writing_to', 'marker', 'check_writable', 'check_ours', 'claim', 'sync',
            'replace_file', 'read_manifest', 'write_json', 'DamagedCheckpointError', 'checksum', 'check_undamaged',
-           'new_folder', 'updated_folder']
+           'digest', 'new_folder', 'updated_folder']
 
 # %% ../nbs/folders.ipynb #bb85e60b
 import errno
+import hashlib
 import json
 import os
 import re
@@ -172,6 +173,11 @@ def check_undamaged(checkpoint: Path) -> None:
         raise
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise DamagedCheckpointError(f"The checkpoint {checkpoint} is damaged ({first_line(error)})") from error
+
+# %% ../nbs/folders.ipynb #b807809b
+def digest(content: object) -> str:
+    "A short hash of anything that JSON can hold."
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
 
 # %% ../nbs/folders.ipynb #c3543750
 CARD = "README.md"  # which the user is meant to edit

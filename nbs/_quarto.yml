@@ -62,8 +62,9 @@ website:
                text/reading/sources.ipynb,
                text/reading/tables.ipynb, text/storage/cache.ipynb, text/storage/executors.ipynb,
                text/storage/near_copies.ipynb, text/storage/preparing.ipynb, text/storage/report.ipynb,
-               text/storage/shards.ipynb, text/storage/store.ipynb,
-               text/vocabulary/editing.ipynb, text/vocabulary/new_tokenizer.ipynb, text/vocabulary/tokenizing.ipynb,
+               text/storage/shard_tasks.ipynb, text/storage/shards.ipynb, text/storage/store.ipynb,
+               text/vocabulary/editing.ipynb, text/vocabulary/encoding.ipynb,
+               text/vocabulary/new_tokenizer.ipynb, text/vocabulary/tokenizing.ipynb,
                text/vocabulary/vocab.ipynb, text/vocabulary/word_cache.ipynb, text/vocabulary/words.ipynb]
           - section: data
             contents:

@@ -7,7 +7,6 @@ __all__ = ['evaluate', 'probe', 'compare', 'fill', 'score', 'predict', 'inspect'
 
 # %% ../../nbs/cli/commands.ipynb #620897be
 import json
-import warnings
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,7 +18,7 @@ from .text import vocab_in
 from .training import fine_tune, pretrain, top_k_in
 from ..data.corpus import stores_of
 from ..data.options import BatchOptions, DataOptions, Keywords, only
-from ..errors import EXIT_CODES, FasthugsError, FasthugsWarning
+from ..errors import EXIT_CODES, FasthugsError, quietly
 from ..evaluate.runs import compared, side_by_side
 from ..evaluate.seeds import RunStoppedError
 from ..evaluate.table import as_records
@@ -95,7 +94,7 @@ def inspect(settings: Keywords) -> None:
     stores = stores_of(settings["data"], lm.MLMTokenizer(vocab), options)
     files = [match for match in matches_in(settings["data"]) if not is_store(match)]
     documents = lm.read_documents(Paths(files), **only(settings, ReadOptions)) if files else ()
-    with warnings.catch_warnings(action="ignore", category=FasthugsWarning):  # the first reading has given them
+    with quietly():  # the first reading has given them
         report = report_on(stores, vocab, (text for document in documents for text in texts_of(document)))
     as_json = json.dumps(asdict(report) | {"advice": report.advice})
     show(as_json if settings["json"] else f"With the tokenizer of {vocab.name}:\n\n{report}")

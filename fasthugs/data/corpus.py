@@ -33,7 +33,7 @@ from fasthugs.text.vocabulary.vocab import Vocab
 # %% ../../nbs/data/corpus.ipynb #1c4d25a7
 def _prepared(path: Path, vocab: Vocab, cache_dir: PathLike | None) -> TokenStore:
     store = prepared_store(path, cache_dir)
-    store.check_tokenizer(vocab)
+    store.check_tokenizer(vocab.fingerprint)
     if "keys" not in store.manifest:
         documents = (Pair(*own) if own[1:] else own[0] for own in migrate.texts_in(store, vocab.tok.decode))
         file = cache_folder(cache_dir) / f"keys-{store.content_hash}/keys.bin"

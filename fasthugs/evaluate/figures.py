@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/evaluate/figures.ipynb #4bc02570
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
@@ -18,7 +17,7 @@ import pandas as pd
 
 from ..data.dataloaders import JobLoaders
 from ..data.loader import ShuffledSortedDL
-from ..errors import FasthugsError, FasthugsWarning, warn
+from ..errors import FasthugsError, quietly, warn
 from .intervals import Figure
 from ..jobs.learner import Tally
 from ..model.wrapper import WrappedModel
@@ -77,7 +76,7 @@ def _hashes(dls: JobLoaders, path: Path) -> Iterator[bytes]:
 def documents_of(dls: JobLoaders, source: object, by: Column | None) -> Documents:
     "The documents that `dls` find in `source`, grouped by the column `by` or else by file."
     paths = list({match.resolve(): match for match in matches_in(source)}.values())
-    with warnings.catch_warnings(action="ignore", category=FasthugsWarning):
+    with quietly():
         if by is not None:
             return Documents(
                 (document_hash(one), group_name(cell)) for one, cell in dls.cells(source, column(by, "by"))

@@ -27,7 +27,7 @@ from fasthugs.evaluate.folds import ENOUGH_TO_SCORE, Folds, figures_for, is_vali
 from fasthugs.evaluate.seeds import RunStoppedError
 from fasthugs.evaluate.self_training import taught
 from fasthugs.evaluate.verdict import Evidence
-from fasthugs.folders import replacing_file
+from fasthugs.folders import digest, replacing_file
 from fasthugs.hub import saved_settings
 from fasthugs.jobs.fine_tuning import Outcomes, SupervisedDL
 from fasthugs.jobs.learner import EncoderLearner
@@ -37,7 +37,6 @@ from fasthugs.runs.options import RunSettings
 from fasthugs.runs.reports.logs import NotebookReport
 from fasthugs.runs.run import Run
 from fasthugs.runs.seen import seen_by
-from fasthugs.text.vocabulary.vocab import digest
 from fasthugs.train.placement import current_ranks
 from fasthugs.train.state import overriding
 

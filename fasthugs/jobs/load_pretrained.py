@@ -7,7 +7,6 @@ __all__ = ['load_pretrained', 'load_learner']
 
 # %% ../../nbs/jobs/load_pretrained.ipynb #fcc6e399
 import json
-import warnings
 from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
@@ -20,7 +19,7 @@ from .. import jobs, migrate
 from ..data.dataloaders import NO_SOURCE, JobLoaders, pop_hub, under_first_rule
 from ..data.options import Keywords, only
 from ..devices.choice import choose_device
-from ..errors import FasthugsError, FasthugsWarning, warn
+from ..errors import FasthugsError, quietly, warn
 from ..folders import PathLike
 from ..hub import Hub, checkpoint_at, completing, is_partial, run_of, saved_settings
 from .learner import Job
@@ -102,7 +101,7 @@ def load_learner(fname: Any, cpu: bool = True, pickle_module: Any = migrate.PICK
 # %% ../../nbs/jobs/load_pretrained.ipynb #f1861fb2
 def _seen_again(run: Path) -> Seen:
     try:
-        with warnings.catch_warnings(action="ignore", category=FasthugsWarning):  # the run has given them
+        with quietly():  # the run has given them
             settings, vocab = saved_settings(run), Vocab(run)
             job = _job_of_run(settings, job_of(vocab.model_config) if vocab.has_model else PRETRAINING)
             train, valid = under_first_rule(_loaders_of(job, settings, vocab)).loaders

@@ -24,12 +24,11 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from .. import __version__
 from ..errors import warn
-from ..folders import write_json, writing_to
+from ..folders import digest, write_json, writing_to
 from ..hub import NOTES_KEY, located, notes_in
 from .wrapper import WrappedModel
 from ..text.vocabulary.editing import EXTENSION_KEY
 from ..text.vocabulary.new_tokenizer import write_tokenizer
-from ..text.vocabulary.vocab import digest
 
 # %% ../../nbs/model/description.ipynb #44c6c753
 def library_versions() -> dict[str, str]:

@@ -20,7 +20,7 @@ from torch import nn
 from transformers import AutoModelForMaskedLM, PretrainedConfig
 
 from ..errors import FasthugsError
-from ..folders import PathLike, built_once, check_undamaged
+from ..folders import PathLike, built_once, check_undamaged, digest
 from ..hub import Hub, StockModel, checkpoint_at, completing, is_partial, saved_settings
 from .description import BASE_FILE, fixed_sample
 from .export import save_pretrained
@@ -32,7 +32,7 @@ from .origin import Origin, module_files, origin_of_built, start_hash
 from .presets import preset_named
 from ..text.storage.cache import cache_folder
 from ..text.vocabulary.editing import EXTENSION_KEY
-from ..text.vocabulary.vocab import Vocab, digest
+from ..text.vocabulary.vocab import Vocab
 
 # %% ../../nbs/model/loading.ipynb #dd2c2d4f
 def _head_in(config: PretrainedConfig) -> Head:

@@ -22,9 +22,9 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils import cached_file
 
 from ..errors import first_line, listed, warn
+from ..folders import digest
 from ..hub import Hub, StockModel, usable_length
 from .fitting import vocabulary_weights
-from ..text.vocabulary.vocab import digest
 
 # %% ../../nbs/model/origin.ipynb #16bddd96
 @dataclass

@@ -9,7 +9,6 @@ __all__ = ['DryRunReport']
 import math
 import os
 import shutil
-import warnings
 import zlib
 from bisect import bisect
 from collections.abc import Iterator, Sequence
@@ -30,7 +29,7 @@ from ..data.dataloaders import options_of
 from ..data.loader import ShuffledSortedDL
 from ..devices.choice import watching_memory
 from ..devices.hogwild import Hogwild
-from ..errors import FasthugsWarning
+from ..errors import quietly
 from ..folders import PathLike, writing_to
 from ..options import from_keywords
 from ..probes.chosen import means
@@ -193,7 +192,7 @@ def _texts(dls: DataLoaders) -> Iterator[str]:
 def remarks_on(dls: DataLoaders) -> list[str]:
     "What a user should know of the training data before spending hours on it."
     train = dls.train
-    with warnings.catch_warnings(action="ignore", category=FasthugsWarning):  # the first reading has given them
+    with quietly():  # the first reading has given them
         report = report_on([store for store, _ in train.plan.parts], train.vocab, _texts(dls))
     remarks = [report.advice, *train.remarks()]
     if report.duplicates and not options_of(dls).dedupe:

@@ -20,11 +20,10 @@ from fastai.data.core import DataLoaders
 from .. import migrate
 from ..data.loader import ShuffledSortedDL, own_loader
 from ..errors import FasthugsError
-from ..folders import PathLike
+from ..folders import PathLike, digest
 from ..model.description import fixed_sample
 from ..model.origin import weights_sample
 from ..model.wrapper import WrappedModel
-from ..text.vocabulary.vocab import digest
 from ..train.learner import ObjectiveLearner
 from ..train.objective import Objective
 from ..train.state import RunCallback

@@ -19,11 +19,10 @@ from ..data.corpus import Corpus
 from ..data.dataloaders import options_of, with_loaders
 from ..data.loader import ShuffledSortedDL, own_loaders
 from ..errors import FasthugsError, first_line, warn
-from ..folders import PathLike, built_once, replacing_file
+from ..folders import PathLike, built_once, digest, replacing_file
 from ..hub import run_of
 from ..text.split import RULE, fingerprints, merged, report_overlap
 from ..text.storage.cache import cache_folder
-from ..text.vocabulary.vocab import digest
 from ..train.learner import ObjectiveLearner
 from ..train.placement import Ranks
 

@@ -51,6 +51,16 @@ def test_shards_train_as_the_one_store_of_their_files(tok, join):
     assert all(original_rows(a) == original_rows(b) for a, b in zip(first.loaders, second.loaders))
 
 
+def test_a_worker_imports_neither_torch_nor_transformers(tok):
+    def imported(text):
+        return " ".join([text, *sorted({"torch", "transformers"} & sys.modules.keys())])
+
+    plain, watched = (
+        prepare(in_files(), tok, f"store-{bool(rules)}", workers=1, rules=rules) for rules in ((), imported)
+    )
+    assert content(plain) == content(watched) != content(prepare("corpus", tok, "here", rules=imported))
+
+
 def test_the_commands_take_it_as_one_corpus(checkpoint, capsys):
     in_files()
     for name, flags in ("whole", []), ("sharded", ["--workers", "2"]):

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from fasthugs.cli.main import main
+from fasthugs.folders import digest
 from fasthugs.lm import (
     AddSpecialTokens,
     FasthugsError,
@@ -26,7 +27,7 @@ from fasthugs.lm import (
 from fasthugs.text.storage.report import report_on
 from fasthugs.text.vocabulary import editing as extend
 from fasthugs.text.vocabulary import tokenizing
-from fasthugs.text.vocabulary.vocab import Vocab, digest
+from fasthugs.text.vocabulary.vocab import Vocab
 from fasthugs.text.vocabulary.words import WordFinder
 
 SYLLABLES = [a + b for a in "bcd" for b in "aeio"]

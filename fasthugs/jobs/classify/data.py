@@ -26,6 +26,7 @@ from ...data.display import display_table
 from ...data.loader import Tensors
 from ...data.options import BatchOptions, Keywords
 from ...errors import FasthugsError, warn
+from ...folders import digest
 from ...hub import notes_in
 from .labels import Example, Labels, read_examples
 from .options import ClassifierOptions
@@ -35,7 +36,7 @@ from ...text.reading.columns import OneOf
 from ...text.reading.documents import Document, texts_of
 from ...text.storage.store import MemoryStore, encoded_batches
 from ...text.vocabulary.tokenizing import Ragged
-from ...text.vocabulary.vocab import Vocab, digest
+from ...text.vocabulary.vocab import Vocab
 from ...text.vocabulary.words import word_edges
 
 # %% ../../../nbs/jobs/classify/data.ipynb #4c2d5396

@@ -25,6 +25,7 @@ from transformers import AutoModelForSequenceClassification
 
 from ...data.dataloaders import options_with
 from ...data.display import display_table
+from ...folders import digest
 from ...hub import StockModel
 from .data import ClassifierDataLoaders, LabelledDL, LabelledStore
 from .labels import Labels
@@ -42,7 +43,7 @@ from ...text.options import ReadOptions
 from ...text.reading.documents import ReadingLog, text_columns
 from ...text.reading.sources import read_source
 from ...text.storage.store import in_batches
-from ...text.vocabulary.vocab import Vocab, digest
+from ...text.vocabulary.vocab import Vocab
 from ...train.metrics import MLMLoss, TargetAccuracy, TargetMean
 from ...train.objective import Batch
 

@@ -23,6 +23,7 @@ from ...data.display import Display, Markup, joined, plain, shown
 from ...data.loader import Tensors
 from ...data.masking import IGNORE
 from ...data.options import BatchOptions, Keywords
+from ...folders import digest
 from ...hub import notes_in
 from ..fine_tuning import LabelledLoaders, SupervisedDL
 from ..learner import Tally
@@ -37,7 +38,7 @@ from ...text.reading.sources import Paths, Source, Texts, matches_in, paths_in
 from ...text.split import held_out_part, parts_of
 from ...text.storage.store import MemoryStore
 from ...text.vocabulary.tokenizing import Ragged
-from ...text.vocabulary.vocab import Vocab, digest
+from ...text.vocabulary.vocab import Vocab
 from ...text.vocabulary.words import joined_spans, token_ends, word_edges
 
 # %% ../../../nbs/jobs/tag/data.ipynb #0dcbc29b

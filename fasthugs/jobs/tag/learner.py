@@ -22,6 +22,7 @@ from transformers import AutoModelForTokenClassification
 from ...data.display import Display, shown
 from ...data.masking import IGNORE
 from ...errors import FasthugsError
+from ...folders import digest
 from ...hub import StockModel
 from ..fine_tuning import FineTuning, LabelledLearner, TopK, texts_as_source
 from ..learner import Job
@@ -36,7 +37,7 @@ from ...options import from_keywords, takes
 from ...text.options import ReadOptions
 from ...text.reading.documents import ReadingLog, is_unicode
 from ...text.reading.sources import read_source
-from ...text.vocabulary.vocab import Vocab, digest
+from ...text.vocabulary.vocab import Vocab
 from ...text.vocabulary.words import joined_spans, word_edges
 from ...train.learner import ObjectiveLearner
 from ...train.metrics import TargetAccuracy

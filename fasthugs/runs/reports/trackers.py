@@ -20,10 +20,9 @@ from typing import Protocol
 import torch
 
 from ...errors import first_line, warn
-from ...folders import write_json
+from ...folders import digest, write_json
 from ...hub import saved_settings
 from .records import Record, read_metrics
-from ...text.vocabulary.vocab import digest
 from ...train.state import generator_states, set_generator_states
 
 # %% ../../../nbs/runs/reports/trackers.ipynb #84266d0c

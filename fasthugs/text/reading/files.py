@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['COMPRESSED_SUFFIXES', 'FORMATS', 'open_bytes', 'open_text', 'read_lines', 'head_of', 'file_format', 'reading_from',
-           'expand', 'find_files']
+           'expand', 'find_files', 'stamp', 'check_unchanged']
 
 # %% ../../../nbs/text/reading/files.ipynb #9ec3323f
 import codecs
@@ -12,13 +12,13 @@ import glob
 import io
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import chardet
 import pyarrow as pa
@@ -249,3 +249,17 @@ def find_files(paths: Iterable[PathLike], is_data: Callable[[Path], bool] = is_d
         for file in (_folder_files(match, is_data) if match.is_dir() else [match])
     )
     return list({os.path.realpath(file): file for file in found}.values())
+
+# %% ../../../nbs/text/reading/files.ipynb #41eca8f6
+def stamp(file: Path) -> list[Any]:
+    "What changes when `file` does, and is known without reading it."
+    if isinstance(file, Remote):
+        return [str(file), *file.version]
+    return [os.path.abspath(file), (stat := file.stat()).st_size, stat.st_mtime_ns]
+
+
+def check_unchanged(stamps: Mapping[Path, object]) -> None:
+    "Refuse files that no longer have their `stamps`."
+    for file, was in stamps.items():
+        if not (now := as_path(str(file))).is_file() or stamp(now) != was:
+            raise FasthugsError(f"{file} was changed while it was being read; start again once it is written.")

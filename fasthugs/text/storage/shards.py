@@ -20,6 +20,7 @@ import numpy as np
 from ...errors import FasthugsError, first_line, progress_bar
 from fasthugs.folders import (
     built_once,
+    digest,
     in_marker,
     lock_beside,
     marker,
@@ -30,7 +31,6 @@ from fasthugs.folders import (
 )
 from ..reading.remote import Remote
 from .store import STORE_FILES, STORE_FORMAT, TokenStore
-from ..vocabulary.vocab import digest
 
 # %% ../../../nbs/text/storage/shards.ipynb #e4e881e6
 class EndToEnd:

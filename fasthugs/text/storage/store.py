@@ -12,7 +12,7 @@ import json
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import cached_property
@@ -24,13 +24,12 @@ import numpy as np
 import pyarrow as pa
 
 from ...errors import FasthugsError, first_line, progress_bar
-from ...folders import PathLike, built_once, marker, read_manifest, recovered, write_json
+from ...folders import PathLike, built_once, digest, marker, read_manifest, recovered, write_json
 from ..reading.documents import Document, Pair, ReadingLog
 from ..reading.files import reading_from
 from ..reading.remote import Remote, as_path
 from ..split import Keyed
 from ..vocabulary.tokenizing import NO_PAIR, Ragged
-from ..vocabulary.vocab import Vocab, digest
 
 # %% ../../../nbs/text/storage/store.ipynb #d0abc65f
 STORE_FORMAT = 2
@@ -140,14 +139,14 @@ def empty_error(sources: Sequence[str]) -> FasthugsError:
 def write_store(
     folder: Path,
     documents: Iterable[Document],
-    vocab: Vocab,
+    tokenizer: Mapping[str, Any],  # the `summary` of a `Vocab`
     reading: ReadingLog,
     sources: list[str],
     encode: Encode,
     is_shard: bool = False,
 ) -> None:
     "Tokenize `documents`, which come from the files named `sources`, into a store in `folder`."
-    dtypes = _dtypes(vocab.size) | {"keys": "<u8"}
+    dtypes = _dtypes(tokenizer["size"]) | {"keys": "<u8"}
     count = tokens = tokenless = 0
     pairs = None
     with ExitStack() as stack:
@@ -177,7 +176,7 @@ def write_store(
         "empty": reading.empty + tokenless,
         "broken": reading.broken,
         **_checksums(folder),
-        "tokenizer": {"name": vocab.name, "size": vocab.size, "fingerprint": vocab.fingerprint},
+        "tokenizer": tokenizer,
         "sources": sources,
         "notes": reading.notes,
     }
@@ -241,9 +240,9 @@ class TokenStore:
         "A checksum that is the same for the same documents and ids, whichever source they came from."
         return self.manifest["content"]
 
-    def check_tokenizer(self, vocab: Vocab) -> None:
+    def check_tokenizer(self, fingerprint: str) -> None:
         "Refuse a tokenizer that would read these ids as other tokens."
-        if self.manifest["tokenizer"]["fingerprint"] != vocab.fingerprint:
+        if self.manifest["tokenizer"]["fingerprint"] != fingerprint:
             made_by = self.manifest["tokenizer"]["name"] or "unnamed"
             raise FasthugsError(
                 f"The token store {self.path} was made with another tokenizer ({made_by}); "

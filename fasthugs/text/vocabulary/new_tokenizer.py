@@ -8,7 +8,6 @@ __all__ = ['read_texts', 'save_tokenizer', 'train_tokenizer']
 # %% ../../../nbs/text/vocabulary/new_tokenizer.ipynb #63d0c449
 import hashlib
 import json
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain, islice
@@ -19,7 +18,7 @@ import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, BertweetTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from ...errors import FasthugsError, FasthugsWarning, warn
+from ...errors import FasthugsError, quietly, warn
 from ...folders import PathLike, check_ours, claim, lock_beside, marker, updated_folder, write_json, writing_to
 from ...hub import Hub
 from ...options import check_choice, check_counts, from_keywords, takes
@@ -88,7 +87,7 @@ def training_texts(source: Source, watch: Source | None, with_alphabet: bool, **
     asked = from_keywords(SplitOptions, options)
     sides, reading = Sources.of(source, asked), asked.for_reading
     corpus = rereadable(sides.train)
-    with warnings.catch_warnings(action="ignore", category=FasthugsWarning):  # the second pass, or the loaders, will
+    with quietly():  # the second pass, or the loaders, will
         keyed = Keyed.of(read_documents(corpus, **reading))
         valid, watched = (list(_held_out(other, reading)) for other in (sides.valid, watch))
         is_chosen = np.zeros(len(keyed.hashes), bool)

@@ -15,12 +15,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerBase
-from transformers.tokenization_python import PythonBackend, Trie
+
+if TYPE_CHECKING:  # which a worker does without
+    from transformers import PreTrainedTokenizerBase
 
 from ...errors import warn
 
@@ -84,7 +85,7 @@ class SpecialTokens:
     has_segments: bool  # whether a pair's second text gets segment id 1
 
     @classmethod
-    def of(cls, tok: PreTrainedTokenizerBase) -> "SpecialTokens":
+    def of(cls, tok: "PreTrainedTokenizerBase") -> "SpecialTokens":
         "The frame that the Hugging Face tokenizer `tok` uses."
         mask, mask_id = tok.mask_token, tok.mask_token_id
         single = tok(mask, split_special_tokens=False)["input_ids"]
@@ -138,7 +139,7 @@ def _respell(model: dict[str, Any], specials: set[str]) -> None:
 class LiteralTokenizer:
     "A copy of a fast tokenizer that reads `specials` as plain text. Unknown text still gets the unknown id."
 
-    def __init__(self, tok: PreTrainedTokenizerBase, specials: set[str]) -> None:
+    def __init__(self, tok: "PreTrainedTokenizerBase", specials: set[str]) -> None:
         spec = definition(tok.backend_tokenizer)
         spec["added_tokens"] = [token for token in spec["added_tokens"] if token["content"] not in specials]
         _respell(spec["model"], specials)
@@ -169,9 +170,9 @@ class LiteralTokenizer:
 class LiteralPythonTokenizer:
     "A copy of a tokenizer written in Python that reads `specials` as plain text."
 
-    def __init__(self, tok: PythonBackend, specials: set[str]) -> None:
+    def __init__(self, tok: Any, specials: set[str]) -> None:
         self.tok, self.specials = copy.copy(tok), specials
-        self.tok.tokens_trie = Trie()
+        self.tok.tokens_trie = type(tok.tokens_trie)()
         for token in tok.tokens_trie._tokens - self.specials:
             self.tok.tokens_trie.add(token)
 

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerBase
 
 from .tokenizing import NO_PAIR, LiteralTokenizer, Ragged
 
@@ -88,7 +87,7 @@ _LEAST_CHARS, _LONGEST_KEPT, _MOST_KEPT = 1 << 16, 32, 400_000
 class WordCache(LiteralTokenizer):
     "A `LiteralTokenizer` that tokenizes each distinct word once."
 
-    def __init__(self, tok: PreTrainedTokenizerBase, specials: set[str]) -> None:
+    def __init__(self, tok: Any, specials: set[str]) -> None:
         super().__init__(tok, specials)
         self.places, self.known = places_to_cut(self.backend), dict[str, bytes]()
 
