@@ -192,9 +192,8 @@ def in_marker(folder: Path, kind: str = "model") -> dict[str, Any]:
 def is_edited(folder: Path, name: str, kind: str = "model") -> bool:
     if not (file := folder / name).is_file() or not marker(folder, kind).exists():
         return False
-    if sums := [
-        about["crc32"] for place in (folder, folder / ".partial") if "crc32" in (about := in_marker(place, kind))
-    ]:
+    markers = (in_marker(place, kind) for place in (folder, folder / ".partial"))
+    if sums := [about["crc32"] for about in markers if "crc32" in about]:
         return checksum(file) not in [own.get(name) for own in sums]
     return file.stat().st_mtime > marker(folder, kind).stat().st_mtime + 2
 

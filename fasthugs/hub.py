@@ -136,11 +136,8 @@ def checkpoint_at(name: PathLike) -> str:
 def saved_settings(folder: Path) -> dict[str, object]:
     "The settings in the `config.yml` of the run in `folder`; empty if that is missing or unreadable."
     with suppress(OSError, ValueError, TypeError, yaml.YAMLError):
-        return {
-            name: value
-            for name, value in dict(yaml.safe_load((folder / "config.yml").read_bytes())).items()
-            if name != "format"
-        }
+        settings = dict(yaml.safe_load((folder / "config.yml").read_bytes()))
+        return {name: value for name, value in settings.items() if name != "format"}
     return {}
 
 # %% ../nbs/hub.ipynb #3b6c05e6
@@ -171,10 +168,8 @@ def is_partial(path: Path) -> bool:
 @contextmanager
 def completing(checkpoint: Path) -> Iterator[None]:
     "Within the block, an error says what a partial `checkpoint` lacks, and how to get a whole model."
-    holds, mend = (
-        "is from fasthugs 0.1.0 and holds only weights",
-        "resume the run, and give a checkpoint that it then writes",
-    )
+    holds = "is from fasthugs 0.1.0 and holds only weights"
+    mend = "resume the run, and give a checkpoint that it then writes"
     if (checkpoint / "stock").exists():
         holds, mend = "holds only the adapters", "finish the run, and give its model/"
     try:
@@ -251,9 +246,7 @@ class Hub:
         except Exception as error:  # each file format and HTTP client raises types of its own
             _check_exists(path)
             raise _explain(name, what, error) from error
-        if (
-            _is_checkpoint(path) and what == "tokenizer"
-        ):  # its model loads after the tokenizing, when there may be a newer
+        if _is_checkpoint(path) and what == "tokenizer":  # when its model is loaded, there may be a newer
             loaded.name_or_path = asked
         return loaded
 
@@ -265,20 +258,10 @@ class Hub:
         return {**vars(self), "token": None}  # exported learners get passed around
 
 # %% ../nbs/hub.ipynb #ecb907ff
-_POSITIONS_FOLLOW_PAD_ID = {
-    "camembert",
-    "data2vec-text",
-    "esm",
-    "ibert",
-    "longformer",
-    "luke",
-    "mpnet",
-    "roberta",
-    "roberta-prelayernorm",
-    "xlm-roberta",
-    "xlm-roberta-xl",
-    "xmod",
-}
+_POSITIONS_FOLLOW_PAD_ID = (
+    "camembert data2vec-text esm ibert longformer luke mpnet roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl "
+    "xmod"
+).split()
 
 
 def usable_length(config: Any) -> int | None:

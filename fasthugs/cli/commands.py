@@ -102,9 +102,8 @@ def inspect(settings: Keywords) -> None:
 # %% ../../nbs/cli/commands.ipynb #03166a5e
 def shrink(settings: Keywords) -> None:
     out, options = settings["out"], only(settings, DataOptions, TagOptions, Hub)
-    table = lm.shrink(
-        settings["model"], settings["data"], out, settings["layers"], tagged=settings["tagged"], **options
-    )
+    layers, tagged = settings["layers"], settings["tagged"]
+    table = lm.shrink(settings["model"], settings["data"], out, layers, tagged=tagged, **options)
     if settings["json"]:
         show(table.to_json(orient="index"))
         return

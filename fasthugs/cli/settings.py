@@ -44,13 +44,11 @@ def with_sources(settings: Keywords) -> Keywords:
     "`settings` with `Paths` or None for each kind of data, which include the files of the dataset's splits."
 
     def file(**changes: Any) -> str:
-        return str(
-            fetched(HubSplit(**only(settings, HubSplit) | changes), settings.get("cache_dir"), settings["token"])
-        )
+        wanted = HubSplit(**only(settings, HubSplit) | changes)
+        return str(fetched(wanted, settings.get("cache_dir"), settings["token"]))
 
-    files: Keywords = {
-        name: settings[name] for name in ("data", "valid", "test", "tagged", "unlabelled") if name in settings
-    }
+    kinds = "data", "valid", "test", "tagged", "unlabelled"
+    files: Keywords = {name: settings[name] for name in kinds if name in settings}
     if settings.get("dataset"):
         files |= {name: [file(split=settings[split])] for split, name in _OTHER_SPLITS.items() if settings.get(split)}
         files["data"] = [*files["data"], file()]

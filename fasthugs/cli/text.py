@@ -31,9 +31,8 @@ def prepare(settings: Keywords) -> None:
     made = store if isinstance(store, dict) else store.manifest
     if settings["near_dedupe"]:
         examples = "".join(f"\n  {example}" for example in made["examples"])
-        show(
-            f"Dropped {made['near_copies']:,} near-copies{', such as those that begin:' if examples else '.'}{examples}"
-        )
+        ending = f", such as those that begin:{examples}" if examples else "."
+        show(f"Dropped {made['near_copies']:,} near-copies{ending}")
     show(f"Wrote {made['documents']:,} documents and {made['tokens']:,} tokens to {out}; give that folder as DATA.")
 
 # %% ../../nbs/cli/text.ipynb #41216e90

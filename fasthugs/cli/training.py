@@ -31,6 +31,7 @@ from ..jobs.fine_tuning import TopK
 from ..jobs.learner import EncoderLearner, Job
 from ..jobs.load_pretrained import JOBS, PRETRAINING
 from ..jobs.mlm.choosing import settled, with_choice
+from ..jobs.tag.data import TaggedDL
 from ..jobs.tag.tags import entity_scores
 from ..model.lora import check_lora
 from ..model.presets import preset_named
@@ -106,9 +107,8 @@ def pretrain(settings: Keywords) -> str | None:
     settings = _with_stage_data(settings) if settings["stages"] else settings
     settings |= {"model": settings["model"] or settings["branch"]}
     is_auto = settings["model"] == "auto" and not Path("auto/config.json").exists()
-    settings = _with_kept_start(
-        _checked("pretrain", PRETRAINING, settings | {"scratch": settings["scratch"] or is_auto})
-    )
+    settings |= {"scratch": settings["scratch"] or is_auto}
+    settings = _with_kept_start(_checked("pretrain", PRETRAINING, settings))
     if is_auto:
         settings, reason = with_choice(settings)
         show(reason)
@@ -141,11 +141,8 @@ def _report(learn: Any, settings: Keywords) -> Evidence | None:
         dl = scored_loader(learn)
     except FasthugsError as error:  # the model and its predictions are there all the same
         no_score = error
-    found, by_word, side = (
-        learn.outcomes(dl),
-        hasattr(learn, "report"),
-        "validation" if learn.dls.test is None else "test",
-    )
+    found, by_word = learn.outcomes(dl), isinstance(dl, TaggedDL)
+    side = "validation" if learn.dls.test is None else "test"
     results = learn.results_of(dl, torch.from_numpy(found.outputs), top_k_in(settings))
     learn.ranks.lead(lambda: write_table(results, path))
     if no_score:
@@ -162,9 +159,8 @@ def _report(learn: Any, settings: Keywords) -> Evidence | None:
 def _judge(learn: Any, make: Callable[..., Any], settings: Keywords, began: float) -> None:
     if not (held_out := len(learn.dls.loaders[-1]) and _report(learn, settings)):
         return
-    in_folds = (
-        None if settings["members"] else cross_validated(learn, make, settings["model"], settings["folds"], began)
-    )
+    model, folds = settings["model"], settings["folds"]
+    in_folds = None if settings["members"] else cross_validated(learn, make, model, folds, began)
     evidence, test = in_folds or held_out, held_out if in_folds and learn.dls.test is not None else None
     choice = choice_among(evidence.candidates, in_folds=bool(in_folds))
     show(f"\n{(verdict := verdict_from(evidence, choice, test, conflicting_copies(learn.dls)))}")

@@ -28,9 +28,8 @@ _BAND_BATCHES = 3
 
 def _longest_first(lengths: np.ndarray) -> np.ndarray:
     "The numbers of the rows, from the longest to the shortest."
-    return np.argsort(lengths.max(initial=0) - lengths, kind="stable").astype(
-        np.int32 if len(lengths) < 1 << 31 else np.int64
-    )
+    order = np.argsort(lengths.max(initial=0) - lengths, kind="stable")
+    return order.astype(np.int32 if len(lengths) < 1 << 31 else np.int64)
 
 # %% ../../nbs/data/batching.ipynb #38cb616c
 class BatchOrder:
@@ -94,29 +93,24 @@ class Mixture:
     "Slots that stand for the rows of several corpora, in proportion to `weights`."
 
     def __init__(self, lengths: np.ndarray, first_row: np.ndarray, weights: Sequence[float]) -> None:
-        corpora = [
-            (a + _longest_first(lengths[a:b]), weight)
-            for a, b, weight in zip(first_row, first_row[1:], weights)
-            if a < b
-        ]
+        spans = zip(first_row, first_row[1:], weights)
+        corpora = [(a + _longest_first(lengths[a:b]), weight) for a, b, weight in spans if a < b]
         # Tiny weights would overflow the division. A power of two scales them without changing any rounding.
         _, exponent = math.frexp(max(weight for _, weight in corpora))
         corpora = [(rows, math.ldexp(weight, -exponent)) for rows, weight in corpora]
         per_weight = lengths.sum(dtype=np.int64) / sum(weight for _, weight in corpora)
         self.rows = np.concatenate([rows for rows, _ in corpora])
         self.row_counts = np.array([len(rows) for rows, _ in corpora])
-        self.slot_counts = np.array(
-            [max(1, round(weight * per_weight / lengths[rows].mean())) for rows, weight in corpora]
-        )
+        slots = (round(weight * per_weight / lengths[rows].mean()) for rows, weight in corpora)
+        self.slot_counts = np.array([max(1, count) for count in slots])
         self.lengths = lengths[self._rows(np.arange(self.slot_counts.sum()), 0.0)]
 
     def _rows(self, slots: np.ndarray, shift: float) -> np.ndarray:
         "The rows of `slots` when each is moved on by `shift`, a fraction of the way to the next slot."
         corpus = np.searchsorted(np.cumsum(self.slot_counts), slots, "right")
         rows, count = self.row_counts[corpus], self.slot_counts[corpus]
-        within = (
-            (slots - np.cumsum(self.slot_counts)[corpus] + count) * rows + (shift * rows).astype(np.int64)
-        ) // count
+        own = slots - np.cumsum(self.slot_counts)[corpus] + count
+        within = (own * rows + (shift * rows).astype(np.int64)) // count
         return self.rows[np.cumsum(self.row_counts)[corpus] - rows + within]
 
     def rows_in(self, slots: np.ndarray, seed: int, pass_number: int) -> np.ndarray:

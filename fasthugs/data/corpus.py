@@ -18,7 +18,7 @@ from fasttransform import Pipeline, Transform
 
 from fasthugs import migrate
 from fasthugs.data.options import DataOptions
-from fasthugs.data.rows import Store
+from fasthugs.data.rows import Store, ids_of
 from fasthugs.data.transforms import AddSpecialTokens, MLMTokenizer, PairIds, as_ragged
 from fasthugs.errors import FasthugsError
 from fasthugs.folders import PathLike, built_once
@@ -87,7 +87,7 @@ class Corpus:
             index -= len(documents)
             store, documents = next(parts)
         document = int(documents[index])
-        ids = torch.from_numpy(store.tokens[store.offsets[document] : store.offsets[document + 1]].astype(np.int64))
+        ids = torch.from_numpy(ids_of(store, document).astype(np.int64))
         frame = next(tfm for tfm in self.tfms.fs if isinstance(tfm, AddSpecialTokens))
         return (frame(ids if store.splits is None else PairIds(*ids.tensor_split([int(store.splits[document])]))),)
 
@@ -140,9 +140,8 @@ class Stages:
 def _each(rows: Ragged, tfms: Pipeline) -> Ragged:
     "Apply `tfms` to the ids of each document."
     items = [torch.from_numpy(row.astype(np.int64, copy=False)) for row in rows]
-    return as_ragged(
-        [tfms(row if split == NO_PAIR else PairIds(row[:split], row[split:])) for row, split in zip(items, rows.splits)]
-    )
+    documents = (row if at == NO_PAIR else PairIds(row[:at], row[at:]) for row, at in zip(items, rows.splits))
+    return as_ragged(list(map(tfms, documents)))
 
 
 def tokenize_items(dataset: Datasets) -> tuple[MemoryStore, np.ndarray]:

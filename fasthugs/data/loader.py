@@ -152,15 +152,11 @@ class WindowedDL(SortedDL):
 
     def new(self, dataset: Any = None, **kwargs: Any) -> Any:
         "A loader like this one, with the arguments that fastai's `new` would drop."
-        own = {
-            "max_tokens": None if "bs" in kwargs else self.max_tokens,
-            "max_seq_len": self.asked_seq_len,
-            "seed": self.seed,
-            "join": self.join,
-            "finds_max_tokens": self.finds_max_tokens and not kwargs.keys() & {"bs", "max_tokens"},
-        }
+        own = {"max_seq_len": self.asked_seq_len, "model_limit": self.model_limit, "seed": self.seed, "join": self.join}
+        own["max_tokens"] = None if "bs" in kwargs else self.max_tokens
+        own["finds_max_tokens"] = self.finds_max_tokens and not kwargs.keys() & {"bs", "max_tokens"}
         shared = {"plan": self._plan, "left_out": self.left_out} if dataset is None else {}
-        return super().new(dataset, **{**own, "model_limit": self.model_limit, **shared, **kwargs})
+        return super().new(dataset, **own | shared | kwargs)
 
     @property
     def row_lengths(self) -> np.ndarray:
@@ -249,14 +245,9 @@ class PassBatches:
         dl, positions = self.dl, range(start, len(self), stride)
         if dl.fake_l.num_workers or dl.pin_memory:
             orders = ((*self.rows(index), dl.mask_rate) for index in positions)
-            shaping = (
-                dl.plan,
-                *dl.after_batch.fs,
-                *dl.before_batch.fs,
-                *dl.after_item.fs,
-                dl.masker and dl.masker.options,
-            )
-            yield from made_by_workers(dl, _Maker(dl.new() if is_spawned() else dl), orders, (*shaping, dl.seed))
+            tfms = *dl.after_batch.fs, *dl.before_batch.fs, *dl.after_item.fs
+            shaping = dl.plan, *tfms, dl.masker and dl.masker.options, dl.seed
+            yield from made_by_workers(dl, _Maker(dl.new() if is_spawned() else dl), orders, shaping)
         else:
             yield from map(self.__getitem__, positions)
         self.dl.after_iter()
@@ -315,10 +306,8 @@ class ShuffledSortedDL(WindowedDL):
             keys = content_keys(ids, self.vocab.pad_id, self.seed)
         batch: Any = (torch.from_numpy(ids),)
         for tfm in self.after_batch.fs:
-            batch = tfm(
-                KeyedIds(batch[0], keys, self.mask_rate) if isinstance(tfm, MLMTokensLabels) else batch,
-                split_idx=self.dataset.split_idx,
-            )
+            given = KeyedIds(batch[0], keys, self.mask_rate) if isinstance(tfm, MLMTokensLabels) else batch
+            batch = tfm(given, split_idx=self.dataset.split_idx)
         return batch
 
     def idle_batch(self) -> Tensors:

@@ -34,9 +34,8 @@ class Draw:
     def budget(self) -> np.ndarray:
         "How many targets each row gets."
         available = self.maskable.sum(1)
-        return np.minimum(
-            np.maximum((available * self.rate + as_uniform(self._streams[_BUDGET])).astype(np.int64), 1), available
-        )
+        wanted = (available * self.rate + as_uniform(self._streams[_BUDGET])).astype(np.int64)
+        return np.minimum(np.maximum(wanted, 1), available)
 
     @cached_property
     def words(self) -> np.ndarray:
@@ -99,11 +98,7 @@ def span_targets(draw: Draw, p: float = 0.2, longest: int = 10) -> np.ndarray:
     return _whole_words(draw, np.take_along_axis(np.cumsum(starts, 1), draw.words, 1))
 
 
-STRATEGIES: dict[str, Callable[[Draw], np.ndarray]] = {
-    "token": token_targets,
-    "word": word_targets,
-    "span": span_targets,
-}
+STRATEGIES: dict[str, Callable] = {"token": token_targets, "word": word_targets, "span": span_targets}
 
 # %% ../../nbs/data/masking.ipynb #3541b3f7
 def hide(

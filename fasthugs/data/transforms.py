@@ -67,9 +67,8 @@ class MLMTokenizer(Transform):
 def as_ragged(rows: list[Tensor | PairIds]) -> Ragged:
     "Gather what `MLMTokenizer` gave for single documents into one `Ragged`."
     splits = [len(row.first) if isinstance(row, PairIds) else NO_PAIR for row in rows]
-    return Ragged.of(
-        [np.concatenate(row) if isinstance(row, PairIds) else np.asarray(row, np.int64) for row in rows], splits
-    )
+    whole = [np.concatenate(row) if isinstance(row, PairIds) else np.asarray(row, np.int64) for row in rows]
+    return Ragged.of(whole, splits)
 
 
 class AddSpecialTokens(Transform):
@@ -151,12 +150,9 @@ class MLMTokensLabels(ItemTransform):
         ids = np.atleast_2d(batch.ids.numpy(force=True)).astype(np.int64, copy=False)
         rate = batch.rate or options.mlm_probability
         draw = Draw(ids, ~vocab.is_special[ids], batch.keys, rate, lambda ids: self._word_finder(ids))
-        targets = (
-            scored_targets(draw, options.strategy) if callable(options.strategy) else STRATEGIES[options.strategy](draw)
-        )
-        x, y = hide(
-            draw, targets, vocab.mask_id, vocab.ordinary_ids, options.mask_token_prob, options.random_token_prob
-        )
+        strategy, shares = options.strategy, (options.mask_token_prob, options.random_token_prob)
+        targets = scored_targets(draw, strategy) if callable(strategy) else STRATEGIES[strategy](draw)
+        x, y = hide(draw, targets, vocab.mask_id, vocab.ordinary_ids, *shares)
         return tuple(torch.as_tensor(part.reshape(batch.ids.shape), device=batch.ids.device) for part in (x, y))
 
     def decodes(self, batch: Any) -> Any:

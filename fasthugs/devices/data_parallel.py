@@ -71,20 +71,12 @@ class DataParallel(Placement):
         self.group = ranks.group if learn.device.type == "cpu" else ranks.gpu_group
         if isinstance(learn.opt, Muon):
             learn.live.cleanup.enter_context(overriding(learn.opt, share_out=self._share_out))
-        buffers = (
-            "forward_sync_buffers"
-            if "forward_sync_buffers" in signature(DistributedDataParallel).parameters
-            else "broadcast_buffers"
-        )
-        constant: dict[str, Any] = {buffers: False}  # renamed between the torch versions that we support
+        is_renamed = "forward_sync_buffers" in signature(DistributedDataParallel).parameters  # in later torch
+        options: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
         # A fast encoder uses every parameter; a stock model, or an objective's own modules, may not.
-        uses_all = learn.model.encoder and not list(learn.objective.parameters())
-        self.wrapped = DistributedDataParallel(
-            _Trained(learn.model, learn.objective),
-            process_group=self.group,
-            find_unused_parameters=not uses_all,
-            **constant,
-        )
+        options["find_unused_parameters"] = not learn.model.encoder or bool(list(learn.objective.parameters()))
+        trained = _Trained(learn.model, learn.objective)
+        self.wrapped = DistributedDataParallel(trained, process_group=self.group, **options)
         self.unsynced = learn.live.cleanup.enter_context(ExitStack())
         # None of these can be pickled, so they must not outlast the fit.
         learn.live.cleanup.callback(self.__dict__.update, wrapped=None, group=None, unsynced=None)
@@ -105,9 +97,8 @@ class DataParallel(Placement):
         self.own_targets = current.targets
         current.tokens, current.targets = map(int, self.learn.ranks.total(current.tokens, current.targets))
         # Derived, so that ranks differ and a checkpoint needs no state from them.
-        torch.manual_seed(
-            derive(learn.dls.train.seed, "dropout", state.first_pass + state.epoch, learn.iter, self.learn.ranks.rank)
-        )
+        position = state.first_pass + state.epoch, learn.iter, learn.ranks.rank
+        torch.manual_seed(derive(learn.dls.train.seed, "dropout", *position))
         if not learn.live.completes_step():
             self.unsynced.enter_context(self.wrapped.no_sync())
         return self.wrapped(batch)
@@ -118,9 +109,8 @@ class DataParallel(Placement):
             return
         share = self.own_targets / max(learn.batch_targets, 1)
         learn.loss_grad = learn.loss_grad * (share * self.learn.ranks.size)  # DDP takes the mean over ranks
-        dist.all_reduce(
-            sums := torch.stack([learn.loss.detach() * share, learn.batch_hits().float()]), group=self.group
-        )
+        sums = torch.stack([learn.loss.detach() * share, learn.batch_hits().float()])
+        dist.all_reduce(sums, group=self.group)
         learn.loss, learn.live.batch.hits = sums
 
     def after_backward(self) -> None:

@@ -86,10 +86,8 @@ class Hogwild(Placement, RunCallback):
             ours, theirs = context.Pipe()
             self.pipes += (ours,)
             seed = derive(learn.dls.train.seed, "dropout", learn.state.step, index)
-            self.workers.append(
-                context.Process(target=_work, args=(learn, theirs, list(self.pipes), seed), daemon=True)
-            )
-            self.workers[-1].start()
+            (worker := context.Process(target=_work, args=(learn, theirs, list(self.pipes), seed), daemon=True)).start()
+            self.workers.append(worker)
             theirs.close()
 
     def _stop(self) -> None:

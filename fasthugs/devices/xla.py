@@ -25,7 +25,7 @@ from torch import nn
 
 from ..data.loader import ShuffledSortedDL, own_loader, own_loaders
 from ..data.masking import IGNORE
-from ..errors import FasthugsError, first_line
+from ..errors import FasthugsError, explained
 from ..hub import StockModel
 from ..model.fast.attention import Targets
 from ..text.randomness import derive
@@ -84,19 +84,15 @@ def start_xla() -> Xla:
         )
     causes = (
         "another process or notebook kernel holds the TPU (stop it); this process was forked from one that used XLA; "
+        "libtpu does not match torch_xla; or this host belongs to a pod"
     )
-    with stage("starting its runtime", causes + "libtpu does not match torch_xla; or this host belongs to a pod"):
-        try:
-            import torch_xla
-            import torch_xla.distributed.spmd as spmd
+    mend = f"check PJRT_DEVICE and that no other process holds the TPU, or {_INSTALL}"
+    with stage("starting its runtime", causes), explained("XLA could not start", mend, ImportError, RuntimeError):
+        import torch_xla
+        import torch_xla.distributed.spmd as spmd
 
-            torch_xla.runtime.use_spmd()
-            devices = torch_xla.runtime.global_runtime_device_count()
-        except (ImportError, RuntimeError) as error:
-            raise FasthugsError(
-                f"XLA could not start ({first_line(error)}); "
-                f"check PJRT_DEVICE and that no other process holds the TPU, or {_INSTALL}."
-            ) from error
+        torch_xla.runtime.use_spmd()
+        devices = torch_xla.runtime.global_runtime_device_count()
     kind = torch_xla.runtime.device_type()
     print(f"XLA: {devices} {kind} device(s).", flush=True)
     return Xla(kind, devices, spmd.Mesh(np.arange(devices), (devices,), ("rows",)), torch_xla)
@@ -211,9 +207,8 @@ class XlaSteps(Placement):
         if (shape := (learn.training, rows, length, slots)) not in self.seen and learn.live.fitting:
             self.seen.add(shape)
             name = f"compiling {'training' if learn.training else 'validation'} for {rows} rows of {length} tokens"
-            self.compiling.enter_context(
-                stage(name, "a large model takes minutes, once for each shape; or the host is short of memory")
-            )
+            causes = "a large model takes minutes, once for each shape; or the host is short of memory"
+            self.compiling.enter_context(stage(name, causes))
         batch = in_static_shape(batch, rows, length, slots, learn.model.vocab.pad_id).to(learn.device)
         for tensor in (batch.ids, batch.targets.columns, batch.answers):
             xla.library.distributed.spmd.mark_sharding(tensor, xla.mesh, ("rows", *[None] * (tensor.ndim - 1)))

@@ -198,22 +198,15 @@ class Comparison:
         choice = choice_among(evidence.candidates, [trials.name(STUDENT) for trials in self.trials if trials.pool])
         trials, kind = candidates[choice.name]
         learn, dls = trials.learner(kind, None, trials.seeds[0]), trials.folds.dls
-        progress.fit(
-            learn,
-            f"Training the winner, {choice.name}, on all the labels.",
-            self.folder,
-            trials.settings_for(kind, learn),
-        )
+        what = f"Training the winner, {choice.name}, on all the labels."
+        progress.fit(learn, what, self.folder, trials.settings_for(kind, learn))
         test, scored, predicted = None, trials.folds.scored, outputs[choice.name]
         if dls.test is not None and len(dls.test):
             found = learn.outcomes(scored := dls.test)
             test = held_out_evidence(choice.name, found, trials.folds.loader(trials.folds.labelled), scored, "test")
             predicted = found.outputs
-        self.lead(
-            lambda: write_table(
-                learn.results_of(scored, torch.from_numpy(predicted), top_k), self.folder / "predictions.csv"
-            )
-        )
+        results = partial(learn.results_of, scored, torch.from_numpy(predicted), top_k)
+        self.lead(lambda: write_table(results(), self.folder / "predictions.csv"))
         self.lead(lambda: self._write_results(evidence))
         self.lead(lambda: verdict_from(evidence, choice, test, conflicting_copies(dls)).save(self.folder))
 
@@ -273,11 +266,9 @@ def _by_seed(folder: Path, verdict: Verdict, intervals: bool) -> pd.DataFrame:
     def beside(name: str) -> pd.DataFrame:
         return scores.filter(regex=f"^{name}_").rename(columns=lambda column: column.removeprefix(f"{name}_"))
 
-    return (
-        pd.concat({name: table[name].join(beside(name)) for name in table.columns.unique(0)}, axis=1)
-        if intervals
-        else table
-    )
+    if not intervals:
+        return table
+    return pd.concat({name: table[name].join(beside(name)) for name in table.columns.unique(0)}, axis=1)
 
 
 def comparison_for(job: Job) -> Callable[..., pd.DataFrame]:

@@ -17,12 +17,13 @@ import pandas as pd
 
 from ..data.dataloaders import JobLoaders
 from ..data.loader import ShuffledSortedDL
+from ..data.rows import spread
 from ..errors import FasthugsError, quietly, warn
 from .intervals import Figure
 from ..jobs.learner import Tally
 from ..model.wrapper import WrappedModel
 from ..probes.base import NO_GROUP, column, group_name
-from ..probes.likelihood import Gaps, score_gaps, spread
+from ..probes.likelihood import Gaps, score_gaps
 from ..text.options import Column
 from ..text.randomness import derive, uniform
 from ..text.reading.documents import Document, texts_of
@@ -78,9 +79,8 @@ def documents_of(dls: JobLoaders, source: object, by: Column | None) -> Document
     paths = list({match.resolve(): match for match in matches_in(source)}.values())
     with quietly():
         if by is not None:
-            return Documents(
-                (document_hash(one), group_name(cell)) for one, cell in dls.cells(source, column(by, "by"))
-            )
+            cells = dls.cells(source, column(by, "by"))
+            return Documents((document_hash(one), group_name(cell)) for one, cell in cells)
         groups = paths if 1 < len(paths) <= _MOST_SOURCES else []
         return Documents((hashed, str(path)) for path in groups for hashed in _hashes(dls, path))
 

@@ -61,11 +61,8 @@ def _made_fair(models: Sequence[PathLike], options: Keywords) -> list[Vocab]:
 # %% ../../nbs/evaluate/losses.ipynb #a3817a62
 def _seen(models: Sequence[PathLike], source: object, options: Keywords) -> Seen:
     "What `models` have seen. A file that one was trained on is cut as it was then, or no text would be recognised."
-    files = {
-        match.rsplit(os.sep, up)[0]
-        for match in map(absolute, matches_in(source))
-        for up in range(match.count(os.sep) + 1)
-    }
+    matches = map(absolute, matches_in(source))
+    files = {match.rsplit(os.sep, up)[0] for match in matches for up in range(match.count(os.sep) + 1)}
     for saved in map(saved_settings, filter(None, map(run_of, models))):
         if files.intersection(cast(list, saved.get("data", ()))):
             options.setdefault("unit", saved.get("unit", "line"))

@@ -50,9 +50,8 @@ def _figures(model: WrappedModel, probes: Sequence[Probe], precision: str) -> di
     check_suits(model, probes)
     figures, first = {}, 0
     for one in probes:
-        usual = (
-            placement_for(device := model.hf_model.device).default_precision(device) if one.bears_rounding else "fp32"
-        )
+        device = model.hf_model.device
+        usual = placement_for(device).default_precision(device) if one.bears_rounding else "fp32"
         with predicting(model, usual if precision == "auto" else precision):
             found = one(model)
         for name, values in found.items():

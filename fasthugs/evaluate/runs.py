@@ -129,9 +129,8 @@ def side_by_side(results: pd.DataFrame, settings: pd.DataFrame) -> str:
     lines = {name: [figure(name, value) for value in results[name]] for name in results}
     if len(settings.columns):
         lines |= dict.fromkeys(["", "settings that differ"], [""] * len(results))
-        lines |= {
-            name: ["-" if value is None else printable(str(value)) for value in settings[name]] for name in settings
-        }
+        for name in settings:
+            lines[name] = ["-" if value is None else printable(str(value)) for value in settings[name]]
     table = pd.DataFrame(lines.values(), map(printable, lines), map(printable, results.index))
     return "\n".join(line.rstrip() for line in table.to_string().splitlines())
 

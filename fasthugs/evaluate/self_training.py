@@ -89,9 +89,9 @@ def taught(
     "`dls` with a training set that also has `pool`, labelled by the mean of the teachers' `outputs`."
     train, mean = dls.train, np.mean(list(outputs), 0)
     answers, labelled = train.targets(), train.records()
-    guessed = dls.answered(
-        pool, _aligned(_with_linear_teacher(mean, train, pool, is_second_round), answers) if answers.ndim == 1 else mean
-    )
+    if answers.ndim == 1:
+        mean = _aligned(_with_linear_teacher(mean, train, pool, is_second_round), answers)
+    guessed = dls.answered(pool, mean)
     repeated = labelled * max(2, math.ceil(_STUDENT_ROWS / 6 / len(labelled)) - 1)
     generator = np.random.default_rng(derive(train.seed, "student"))
     varied = [dls.varied(record, generator) for record in (*repeated, *islice(cycle(guessed), _STUDENT_ROWS))]

@@ -130,9 +130,8 @@ class Trials:
 
     def _try(self, kind: str, fold: int, seed: int, progress: Progress) -> None:
         learn, file, numbers = self.learner(kind, fold, seed), self._file(kind, fold, seed), self.folds.numbers
-        what = f"{self.name(kind)}, fold {numbers.index(fold) + 1} of {len(numbers)}" + f", seed {seed}" * bool(
-            self.seeds[1:]
-        )
+        what = f"{self.name(kind)}, fold {numbers.index(fold) + 1} of {len(numbers)}"
+        what += f", seed {seed}" if self.seeds[1:] else ""
         progress.fit(learn, what, file.with_suffix(""), self.settings_for(kind, learn) | _NOT_IN_TRIALS, is_trial=True)
         found = learn.outcomes(self.folds.held(fold))._asdict()
         found |= {"pool": learn.probabilities(self.pool)} if self.pool and kind != STOCK else {}
@@ -224,6 +223,5 @@ def cross_validated(
     trials = Trials(folds, make, folder, settings, [learn.dls.train.seed], name)
     trials.folder /= f"folds/{digest(deciding(trials))[:8]}"
     learn.say("\nCross-validating, for a score on all the labels. The model is ready, and --folds 1 skips this.")
-    return evidence_in_folds(
-        [trials], Progress(len(folds.numbers), limit and began + limit, has_trained=not learn.live.was_finished)
-    )[0]
+    progress = Progress(len(folds.numbers), limit and began + limit, has_trained=not learn.live.was_finished)
+    return evidence_in_folds([trials], progress)[0]

@@ -25,9 +25,7 @@ from fasthugs.folders import read_manifest, replacing_file, write_json
 
 # %% ../../nbs/evaluate/verdict.ipynb #4de26861
 def _pooled(runs: Runs) -> Figure:
-    parts, wholes, documents = (
-        np.concatenate(one) for one in zip(*((run.parts, run.wholes, run.documents) for run in runs))
-    )
+    parts, wholes, documents = map(np.concatenate, zip(*((run.parts, run.wholes, run.documents) for run in runs)))
     return Figure.of(runs[0].kind, parts, wholes, documents, if_empty=runs[0].if_empty)
 
 
@@ -118,9 +116,8 @@ class Verdict:
             axes.plot([one[f"{self.metric}_{end}"] for end in ("low", "high")], [at, at], colour)
             axes.plot(one[self.metric], at, "o", color=colour)
         axes.set_yticks(range(len(names)), names, parse_math=False)
-        axes.set(
-            xlabel=f"{_WORDS.get(self.metric, self.metric)}, from {self.compared_on}", ylim=(len(names) - 0.5, -0.5)
-        )
+        label = f"{_WORDS.get(self.metric, self.metric)}, from {self.compared_on}"
+        axes.set(xlabel=label, ylim=(len(names) - 0.5, -0.5))
         plot.legend(loc="outside upper right", frameon=False)
         return plot
 
@@ -131,9 +128,8 @@ class Verdict:
 
     @classmethod
     def load(cls, folder: Path) -> "Verdict":
-        return cls(
-            **{name: value for name, value in read_manifest(folder / "verdict.json", 1).items() if name != "format"}
-        )
+        saved = read_manifest(folder / "verdict.json", 1)
+        return cls(**{name: value for name, value in saved.items() if name != "format"})
 
 # %% ../../nbs/evaluate/verdict.ipynb #dca1d7fc
 class Evidence(NamedTuple):

@@ -171,9 +171,8 @@ class LabelledLoaders(JobLoaders):
         if len(self.train_ds) and len(store) and self.train.has_pairs != (store.splits is not None):
             given, trained = ("single texts", "pairs") if self.train.has_pairs else ("pairs", "single texts")
             raise FasthugsError(f"These are {given}, and the model is trained on {trained}; give {trained}.")
-        return self.valid.new(
-            Corpus([store], self.valid_ds.tfms, 1), **{"max_tokens": max_tokens} if max_tokens else {}
-        )
+        size = {"max_tokens": max_tokens} if max_tokens else {}
+        return self.valid.new(Corpus([store], self.valid_ds.tfms, 1), **size)
 
     @takes(ReadOptions)
     def test_dl(self, test_items: object, with_labels: bool = True, process: bool = True, **kwargs: Any) -> Any:
@@ -229,9 +228,8 @@ class Outcomes(NamedTuple):
 # %% ../../nbs/jobs/fine_tuning.ipynb #5e0ca051
 def _is_routine(cb: Callback) -> bool:
     "Whether predictions come out the same without `cb`."
-    return isinstance(cb, TrainEvalCallback | Recorder | ProgressCallback) or type(cb).__module__.startswith(
-        "fasthugs."
-    )
+    is_ours = type(cb).__module__.startswith("fasthugs.")
+    return is_ours or isinstance(cb, TrainEvalCallback | Recorder | ProgressCallback)
 
 
 class LabelledLearner(EncoderLearner):
@@ -287,11 +285,8 @@ class LabelledLearner(EncoderLearner):
 
     def _outputs(self, dl: SupervisedDL) -> Tensor:
         "The predictions of `get_preds`. For a few texts on a CPU, starting the loop would take longer than the model."
-        if (
-            len(dl) > 1
-            or {self.device.type, self.hf_model.device.type} != {"cpu"}
-            or not all(map(_is_routine, self.cbs))
-        ):
+        is_on_cpu = {self.device.type, self.hf_model.device.type} == {"cpu"}
+        if len(dl) > 1 or not is_on_cpu or not all(map(_is_routine, self.cbs)):
             return self.get_preds(dl=dl)[0]
         x, y = dl.preview_pass()[0]
         batch = self.objective.batch(x, y, self.model.vocab.pad_id)

@@ -33,9 +33,8 @@ from ..text.vocabulary.new_tokenizer import write_tokenizer
 # %% ../../nbs/model/description.ipynb #44c6c753
 def library_versions() -> dict[str, str]:
     "The versions that a result depends on."
-    return {"fasthugs": __version__} | {
-        name: version(name) for name in ("fastai", "torch", "transformers", "tokenizers", "numpy")
-    }
+    libraries = "fastai", "torch", "transformers", "tokenizers", "numpy"
+    return {"fasthugs": __version__} | {name: version(name) for name in libraries}
 
 # %% ../../nbs/model/description.ipynb #6e631f61
 def _is_from_hub(model: WrappedModel) -> bool:
@@ -210,13 +209,8 @@ def checkpoint_files(model: WrappedModel, notes: Mapping[str, object]) -> dict[s
     "What a checkpoint needs beside its weights to be loaded as a model."
     if not model.has_adapters:
         return description(model, notes)
-    origin = model.origin
-    base = {
-        "name": located(origin.name),
-        "revision": origin.revision,
-        "lora": model.lora,
-        "sample": fixed_sample(model),
-    }
+    name, revision = located(model.origin.name), model.origin.revision
+    base = {"name": name, "revision": revision, "lora": model.lora, "sample": fixed_sample(model)}
     files = description(model, notes) if model.lora else {}
     return {f"stock/{name}": content for name, content in files.items()} | {BASE_FILE: json.dumps(base).encode()}
 

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 from huggingface_hub import HfApi
 
-from ..errors import FasthugsError, first_line, warn
+from ..errors import FasthugsError, explained, warn
 from fasthugs.folders import (
     CARD,
     PathLike,
@@ -55,11 +55,10 @@ _PYTHON_VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "bpe.codes", "s
 
 # %% ../../nbs/model/export.ipynb #88f086ab
 def _listed(folder: Path, kind: str, key: str) -> list[Path]:
-    try:
+    with suppress(TypeError):
         names = [Path(name) for name in in_marker(folder, kind).get(key, ())]
-    except TypeError:
-        return []
-    return [folder / name for name in names if name.parts and not name.anchor and ".." not in name.parts]
+        return [folder / name for name in names if name.parts and not name.anchor and ".." not in name.parts]
+    return []
 
 
 def _exported(folder: Path) -> set[Path]:
@@ -178,16 +177,10 @@ def push_to_hub(
     api = HfApi(endpoint=endpoint, token=token)
     with TemporaryDirectory() as folder:
         save(folder)
-        try:
+        with explained(f"Could not upload to {repo_id}", "check the name, the network and that your token may write"):
             repo = api.create_repo(repo_id, private=private, exist_ok=True)
             for card in Path(folder).glob("README.md"):
                 card.write_text(card.read_text("utf-8").replace(THIS_FOLDER, f'model = "{repo.repo_id}"'), "utf-8")
-            api.upload_folder(
-                repo_id=repo.repo_id, folder_path=folder, commit_message="Upload a model trained with fasthugs"
-            )
-        except Exception as error:  # the Hub's client and its HTTP library raise unrelated types
-            raise FasthugsError(
-                f"Could not upload to {repo_id} ({first_line(error)}); "
-                "check the name, the network and that your token may write."
-            ) from error
+            message = "Upload a model trained with fasthugs"
+            api.upload_folder(repo_id=repo.repo_id, folder_path=folder, commit_message=message)
     return str(repo)

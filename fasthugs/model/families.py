@@ -60,15 +60,10 @@ def is_untouched(hf_model: StockModel, but_for_lora: bool = False) -> bool:
     "Whether no module of `hf_model` has been replaced or hooked, which a fast encoder would bypass."
     # `linear` calls peft's layers. Those for the rows of added tokens come from another module, and are not trusted.
     lora = ("peft.tuners.lora.", "peft.utils.other") if but_for_lora else ()
-    for module in hf_model.modules():
-        hooks = (
-            module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-        )
-        if (
-            hooks
-            or "forward" in vars(module)
-            or not type(module).__module__.startswith(("transformers.", "torch.nn.modules.", *lora))
-        ):
+    for part in hf_model.modules():
+        hooks = part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks
+        is_stock = type(part).__module__.startswith(("transformers.", "torch.nn.modules.", *lora))
+        if hooks or "forward" in vars(part) or not is_stock:
             return False
     return not getattr(hf_model.config, "is_decoder", False)
 

@@ -196,12 +196,9 @@ class MaskedHead(Head):
             spare = {}
             if any("pooler" in key for key in report["unexpected_keys"]):  # classifiers start from it
                 base, base_report = hub.load(AutoModel, folder, "model", **LOADING)
-                pooler = {
-                    key: weight
-                    for key, weight in base.state_dict().items()
-                    if key.startswith("pooler") and key not in base_report["missing_keys"]
-                }
-                spare = {f"{hf_model.base_model_prefix}.{key}": weight.clone() for key, weight in pooler.items()}
+                weights, prefix = base.state_dict(), hf_model.base_model_prefix
+                pooler = [key for key in weights if key.startswith("pooler") and key not in base_report["missing_keys"]]
+                spare = {f"{prefix}.{key}": weights[key].clone() for key in pooler}
         warn_of_missing(name, missing := sorted(report["missing_keys"]))
         warn_of_unused(name, report["unexpected_keys"], ROUTINE_WEIGHTS)
         hashed = hash_of_weights(hf_model, set(missing))

@@ -46,9 +46,8 @@ def _from_adapters(folder: Path, hub: Hub, export: Path) -> None:
         raise FasthugsError("its model was given in Python")
     head, vocab = _head_in(hub.config(folder)), Vocab(folder / "stock", hub)
     start = folder.resolve().parents[1] / "start"  # which outlasts the run that it came from
-    hf_model, origin = load_with_head(
-        head, start if start.exists() else base["name"], vocab, hub=replace(hub, revision=base["revision"])
-    )
+    source = start if start.exists() else base["name"]
+    hf_model, origin = load_with_head(head, source, vocab, hub=replace(hub, revision=base["revision"]))
     (model := head.wrap(hf_model, vocab, origin, fast=True)).add_adapters(base["lora"])
     if fixed_sample(model) != base["sample"]:
         raise FasthugsError(f"{base['name']} has changed since")

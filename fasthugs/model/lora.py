@@ -92,9 +92,8 @@ def save_adapter(model: nn.Module, path: PathLike, base_name: str = "") -> Path:
     config = replace(vars(model)["peft_config"][name], base_model_name_or_path=base_name or None, inference_mode=True)
     weights = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
     if getattr(config, "trainable_token_indices", None):  # the base has no bias for them; peft loads what it finds
-        weights |= {
-            name: p for name, p in model.named_parameters(remove_duplicate=False) if _is_token_bias(model, name, p)
-        }
+        every = model.named_parameters(remove_duplicate=False)
+        weights |= {name: p for name, p in every if _is_token_bias(model, name, p)}
     with updated_folder(path, "adapter") as partial:
         config.save_pretrained(partial)
         named = {f"base_model.model.{key}": weight.detach().cpu().clone() for key, weight in weights.items()}

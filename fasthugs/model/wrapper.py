@@ -78,12 +78,7 @@ class WrappedModel(nn.Module):
     kept_path: tuple[int, FastPath | None] = (-1, None)  # for one fit, with the number of hooks made until then
 
     def __init__(
-        self,
-        hf_model: StockModel,
-        vocab: Vocab,
-        origin: Origin | None = None,
-        pairs: bool = False,
-        fast: bool = True,
+        self, hf_model: StockModel, vocab: Vocab, origin: Origin | None = None, pairs: bool = False, fast: bool = True
     ) -> None:
         super().__init__()
         self.hf_model, self.vocab, self.origin, self.pairs, self.fast = hf_model, vocab, origin or Origin(), pairs, fast

@@ -18,7 +18,7 @@ import torch
 
 from ..data.dataloaders import options_of
 from ..data.loader import default_length
-from ..data.rows import Rows
+from ..data.rows import Rows, spread
 from ..errors import FasthugsError, progress_bar
 from ..model.fast.attention import Targets, to_device
 from ..model.wrapper import WrappedModel
@@ -43,12 +43,6 @@ def by_length(lengths: np.ndarray, max_tokens: int = BATCH_TOKENS) -> Iterator[t
     while start < len(order):
         length = int(lengths[order[start]])
         yield order[start : (start := start + max(max_tokens // length, 1))], length
-
-# %% ../../nbs/probes/likelihood.ipynb #5b194359
-def spread(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    "For the runs of `counts` numbers that begin at `starts`: the run that each number is in, and the number."
-    owners = np.arange(len(counts)).repeat(counts)
-    return owners, np.arange(len(owners)) + (starts - np.cumsum(counts) + counts)[owners]
 
 # %% ../../nbs/probes/likelihood.ipynb #e4188102
 class Gaps(NamedTuple):

@@ -19,7 +19,7 @@ from fastcore.basics import chunked
 from torch import Tensor, nn
 
 from ..data.loader import default_length
-from ..errors import FasthugsError, first_line, progress_bar
+from ..errors import FasthugsError, explained, progress_bar
 from ..model.fast.attention import to_device
 from ..model.origin import ENCODER_SETTINGS
 from ..model.wrapper import WrappedModel
@@ -76,15 +76,11 @@ class Embedder:
         self.model, self.cut, files = model, 0, model.origin.spare_files or {}
         self.poolings = [_POOLINGS["mean"]]
         self.layers: list[Callable[[Tensor], Tensor]] = []
-        try:
+        fault = f"The sentence-transformers modules of {model.origin.name} cannot be followed"
+        with explained(fault, "measure it with that library's InformationRetrievalEvaluator"):
             settings = json.loads(files.get(ENCODER_SETTINGS, "{}"))
             for module in json.loads(files.get("modules.json", "[]")):
                 self._add(module["type"].rpartition(".")[2], files, module["path"])
-        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-            raise FasthugsError(
-                f"The sentence-transformers modules of {model.origin.name} cannot be followed ({first_line(error)}); "
-                "measure it with that library's InformationRetrievalEvaluator."
-            ) from error
         own = settings.get("max_seq_length") or default_length()
         self.length, self.lowercase = max_seq_len or min(own, model.max_length or own), settings.get("do_lower_case")
 

@@ -117,9 +117,8 @@ class Checkpoint(NamedTuple):
 def read_checkpoint(folder: Path, without: Collection[str] = ()) -> Checkpoint:
     "What `folder` holds, on the CPU, `without` some entries of the state."
     check_undamaged(folder)
-    state = {
-        name: part for name, part in json.loads((folder / "state.json").read_bytes()).items() if name not in without
-    }
+    whole = json.loads((folder / "state.json").read_bytes())
+    state = {name: part for name, part in whole.items() if name not in without}
     return Checkpoint(load_file(folder / "model.safetensors"), _unpack(state, load_file(folder / "state.safetensors")))
 
 # %% ../../nbs/runs/checkpoints.ipynb #3d44693e

@@ -96,9 +96,8 @@ def back_to_start(learn: ObjectiveLearner, folder: Path, began: Tree) -> None:
             if kept is not None and kept.shape == weight.shape:
                 weight.copy_(kept)
         learn.say(f"{model.origin.asked} has changed since this run began from it; the run keeps to {start}.")
-        model.origin = replace(
-            model.origin, name=str(start), weights_hash=origin.weights_hash, start_hash=origin.start_hash
-        )
+        model.origin = replace(model.origin, weights_hash=origin.weights_hash, start_hash=origin.start_hash)
+        model.origin.name = str(start)
 
 # %% ../../nbs/runs/folder.ipynb #6c3ec031
 def replacing_error(model: Path) -> FasthugsError:
@@ -208,9 +207,8 @@ class RunFolder(RunCallback):
     def _facts(self, step: int) -> dict[str, object]:
         "What the card says about the weights of `step`."
         learn, log = self.learn, self.folder / "metrics.jsonl"
-        facts = {
-            name: value for name in _IN_THE_CARD if (value := self.current.get(name)) is not None and is_plain(value)
-        }
+        settings = {name: self.current.get(name) for name in _IN_THE_CARD}
+        facts = {name: value for name, value in settings.items() if value is not None and is_plain(value)}
         facts |= {"stages": f"{learn.state.stage}, with the settings of the last"} if learn.state.stage > 1 else {}
         facts |= {"steps": learn.state.step, "tokens": learn.state.tokens, "weights from step": step}
         from_log = results_for_card(read_metrics(log), step) if learn.ranks.rank == 0 and log.exists() else {}

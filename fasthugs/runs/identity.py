@@ -149,11 +149,9 @@ def _training(learn: ObjectiveLearner) -> dict[str, object]:
         if isinstance(cb, RunCallback):
             settings |= cb.settings()
         elif isinstance(cb, ParamScheduler):  # fit_one_cycle and its like: the curves stand for their arguments
-            curves = {
-                name: [f"{np.mean(np.asarray(curve(at))):.5g}" for at in (0.0, 0.25, 0.5, 0.9)]
-                for name, curve in cb.scheds.items()
-            }
-            settings |= {"epochs": learn.n_epoch} | {f"{name} schedule": curve for name, curve in curves.items()}
+            settings["epochs"] = learn.n_epoch
+            for name, curve in cb.scheds.items():
+                settings[f"{name} schedule"] = [f"{np.mean(np.asarray(curve(at))):.5g}" for at in (0.0, 0.25, 0.5, 0.9)]
     if "schedule" in settings and not learn.live.length:  # it is spread over the fit
         settings["epochs of the schedule"] = learn.n_epoch
     return settings
@@ -179,16 +177,8 @@ def changes(saved: dict[str, object], current: dict[str, object]) -> dict[str, s
 
 
 OF_BATCHES = ("training data", "weights", "max_seq_len", "bs", "max_tokens")
-_OF_A_STAGE = (
-    *OF_BATCHES,
-    "train_mlm_probability",
-    "strategy",
-    "strategy's arguments",
-    "lr",
-    "schedule",
-    "warmup",
-    "accumulate_tokens",
-)
+_OF_A_STAGE: tuple[str, ...] = *OF_BATCHES, "train_mlm_probability", "strategy", "strategy's arguments"
+_OF_A_STAGE += "lr", "schedule", "warmup", "accumulate_tokens"
 _OF_THE_CONTEXT = ("model", f"{_CONFIG}rope_parameters")
 
 

@@ -50,10 +50,8 @@ class RunLength(RunCallback):
         self.pause_after = None if self.is_timed else seconds
 
     def before_fit(self) -> None:
-        self.stage_start: dict[str, float] = dict.fromkeys(
-            ("steps", "epochs", "tokens", "time"), 0
-        )  # where the stage starts
-        self.begun = dict(self.stage_start)  # where its schedule starts, counted from there
+        self.stage_start: dict[str, float] = dict.fromkeys(("steps", "epochs", "tokens", "time"), 0)
+        self.begun = dict(self.stage_start)  # where its schedule starts, counted from the stage's start
         self.step_tokens = self._step_tokens() if "tokens" in self.goal else 0.0
         self.resumed_at = self.longest_step = 0.0
         self.awaits_compiler = self.learn.model.compiles_layers
@@ -95,9 +93,8 @@ class RunLength(RunCallback):
         "How much of the schedule is done, `ahead` steps from now."
         now = self._position(ahead)
         ends = {"time": self.goal["time"] - self.reserve} if self.is_timed else self.goal
-        return min(
-            1.0, max((now[name] - self.begun[name]) / max(end - self.begun[name], 1e-9) for name, end in ends.items())
-        )
+        shares = ((now[name] - self.begun[name]) / max(end - self.begun[name], 1e-9) for name, end in ends.items())
+        return min(1.0, max(shares))
 
     def of_run(self, fraction: float) -> float:
         "How much of the run is done at this `fraction` of the stage."

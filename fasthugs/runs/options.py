@@ -138,16 +138,12 @@ class RunSettings(ProbeOptions):
         str | float,
     )
     stages: Any = option(
-        None,
-        "the run's stages, best given in a config file; each such as '{steps: 100, max_seq_len: 1024}'",
-        list[Stage],
+        None, "the run's stages, best given in a config file; each like '{steps: 100, max_seq_len: 1024}'", list[Stage]
     )
     branch: Any = option(None, "start from the weights and the optimizer state of this stage or checkpoint", str)
     optimizer: str | None = option(None, "'adamw' or 'muon' (default: adamw, or muon from random weights)")
     lr: Any = option(
-        None,
-        "peak learning rate, or 'find' (default: by the job and the model's width)",
-        float | Literal["find"],
+        None, "peak learning rate, or 'find' (default: by the job and the model's width)", float | Literal["find"]
     )
     wd: float | None = option(None, "weight decay (default: 0.01)")
     schedule: str | None = option(

@@ -200,9 +200,8 @@ class Run:
         if learn.device.type == "cpu":
             settings = self._computing_as_before(config)
         if not settings.has_length:
-            settings = settings.with_defaults(
-                **{name: config.get(name) for name in ("epochs", "steps", "tokens", "eval_every")}
-            )
+            length = {name: config.get(name) for name in ("epochs", "steps", "tokens", "eval_every")}
+            settings = settings.with_defaults(**length)
         if migrate.is_old(self.began):
             settings = migrate.as_it_began(learn, settings, self.began, config)
         if step and not (self.began.get("accumulate_tokens") or learn.dls.train.finds_max_tokens):
@@ -275,9 +274,8 @@ class Run:
         if is_new:
             state = learn.state if number > self.first_stage else self.state
             self.stretches.append(next_stretch(self.stages, self.stretches, state.step))
-        began, step = (
-            ({}, {}) if is_new else (self.saved["identity"], self.saved["callbacks"].get("token_accumulation"))
-        )
+        saved = {} if is_new else self.saved
+        began, step = saved.get("identity", {}), saved.get("callbacks", {}).get("token_accumulation")
         _check_no_rival([*learn.cbs, *given], ours := self._callbacks(config))
         learn.last_run = self.folder.absolute()
         with (
@@ -286,9 +284,8 @@ class Run:
             seeded(derive(learn.dls.train.seed, "dropout", learn.first_pass), learn.device),
             stepping(learn, settings),
         ):
-            learn.model.last_settings = (
-                None if learn.model.has_adapters else settings_to_remember(config | stage.entries)
-            )
+            remembered = settings_to_remember(config | stage.entries)
+            learn.model.last_settings = None if learn.model.has_adapters else remembered
             # `RunLength` ends the stage; the epochs only have to be enough.
             learn.fit(10**9, settings.lr, settings.wd, [*ours, *given], reset_opt=True)
 

@@ -18,7 +18,7 @@ from safetensors.numpy import load_file, save_file
 from ..data.corpus import Corpus
 from ..data.dataloaders import options_of, with_loaders
 from ..data.loader import ShuffledSortedDL, own_loaders
-from ..errors import FasthugsError, first_line, warn
+from ..errors import FasthugsError, explained, warn
 from ..folders import PathLike, built_once, digest, replacing_file
 from ..hub import run_of
 from ..text.split import RULE, fingerprints, merged, report_overlap
@@ -39,10 +39,8 @@ def together(records: Iterable[Seen]) -> Seen:
 
 
 def _read(file: Path) -> Seen:
-    try:
+    with explained(f"{file} is damaged", "delete it", SafetensorError):
         return load_file(file) if file.exists() else {}
-    except SafetensorError as error:
-        raise FasthugsError(f"{file} is damaged ({first_line(error)}); delete it.") from error
 
 
 def _in_cache(model: PathLike) -> Path:
@@ -122,13 +120,13 @@ def hold_apart(learn: ObjectiveLearner, watched: Iterable[DataLoader], resumed: 
         count = train.count_among(known := fingerprints(parts, is_held_out=True))
         report_overlap(count, train.document_count, "training", name)
         train = train.without(known) if count else train
-    trained = "labelled" if valid.is_labelled else "text"
-    known = learn.ranks.lead(
-        lambda: (
-            _read(resumed / _FILE).get("left out", merged([])) if resumed else seen_by(learn.model.origin.name)[trained]
-        )
-    )
-    if count := valid.count_among(known):
+
+    def seen_before() -> np.ndarray:
+        trained = "labelled" if valid.is_labelled else "text"
+        return _read(resumed / _FILE).get("left out", merged([])) if resumed else seen_by(start)[trained]
+
+    start = learn.model.origin.name
+    if count := valid.count_among(known := learn.ranks.lead(seen_before)):
         rest = " None is left; to validate, give valid, or that run's own split." * (count == valid.document_count)
         learn.say(f"Left {count:,} document(s) out of validation that the starting model was trained on.{rest}")
         valid = valid.without(np.intersect1d(known, fingerprints(valid.plan.parts, is_held_out=True)))

@@ -62,10 +62,8 @@ def stage_lengths(settings: RunSettings, pass_tokens: int) -> list[dict[str, Any
             own = {name: value for name, value in run.items() if value}
         elif stage.share:
             before, done = done, done + stage.share
-            own = {
-                unit: round(round(done * end, digits) - round(before * end, digits), digits)
-                for unit, end in whole.items()
-            }
+            ends = {unit: (round(before * end, digits), round(done * end, digits)) for unit, end in whole.items()}
+            own = {unit: round(last - first, digits) for unit, (first, last) in ends.items()}
         elif number == len(stages) and all(other.keys() == whole.keys() for other in lengths):
             own = {unit: round(end - sum(other[unit] for other in lengths), digits) for unit, end in whole.items()}
         else:
@@ -157,11 +155,8 @@ def planned_stages(
                 learn.objective.check(with_loaders(learn.dls, [train, *learn.dls.loaders[1:]]))
                 train.one_pass(0)[0]  # a batch that cannot be made fails now
         tokens = planned_tokens(train, learn.ranks.size, settings)
-        planned.append(
-            PlannedStage(
-                stage, settings, train, tokens if tokens < math.inf else _TOKENS_A_SECOND * settings.time_limit
-            )
-        )
+        tokens = tokens if tokens < math.inf else _TOKENS_A_SECOND * settings.time_limit
+        planned.append(PlannedStage(stage, settings, train, tokens))
     return planned
 
 # %% ../../nbs/runs/stages.ipynb #49d01b3c
@@ -182,10 +177,8 @@ def next_stretch(stages: Sequence[PlannedStage], before: Sequence[Stretch], step
 def stage_identity(learn: ObjectiveLearner, stage: PlannedStage) -> Tree:
     "What must stay as it is once `stage` has begun."
     own, settings = stage.entries, stage.settings
-    own |= {
-        "time_limit": None if settings.is_counted else settings.time_limit,
-        "strategy": described(own.get("strategy"), 3),
-    }
+    own["time_limit"] = None if settings.is_counted else settings.time_limit
+    own["strategy"] = described(own.get("strategy"), 3)
     own["accumulate"] = None if settings.accumulate_tokens else (settings.accumulate or 1) * learn.ranks.size
     data = data_identity(with_loaders(learn.dls, [stage.train, *learn.dls.loaders[1:]]))
     own |= {name: data[name] for name in ("training data", "weights")}

@@ -173,10 +173,8 @@ def _rows_that_fit(learn: ObjectiveLearner, settings: RunSettings, wanted: int) 
     def cost(rows: int) -> float:
         batches, taken = [by_length[-1:]] * 3 + [by_length[:1].repeat(rows)], math.inf
         with suppress(torch.OutOfMemoryError):
-            with (
-                watching_memory(device) as peak,
-                trying(learn, replace(settings, accumulate=2, accumulate_tokens=None), batches),
-            ):
+            in_two = replace(settings, accumulate=2, accumulate_tokens=None)
+            with watching_memory(device) as peak, trying(learn, in_two, batches):
                 learn.fit(1, 0.0, settings.wd)
             taken = peak.bytes - at_rest
         learn.live, learn.loss, learn.loss_grad = LiveState(), torch.zeros(()), torch.zeros(())

@@ -65,12 +65,8 @@ def watched_sources(watch: object) -> dict[str, object]:
 # %% ../../nbs/runs/validation.ipynb #a89d3aa9
 def _loader(learn: ObjectiveLearner, name: str, source: object) -> DataLoader:
     usual = type(options_of(learn.dls))()
-    of_a_file = [option for option in names(usual) if option.endswith("_col")] + [
-        "encoding",
-        "file_format",
-        "header",
-        "quotes",
-    ]
+    of_a_file = [option for option in names(usual) if option.endswith("_col")]
+    of_a_file += ["encoding", "file_format", "header", "quotes"]
     for unset in [], ["text_col", "pair_col"], of_a_file:
         try:
             return learn.test_dl(source, **{option: getattr(usual, option) for option in unset})

@@ -54,11 +54,9 @@ class ReadOptions:
         if not all(map(callable, self.cleaners)):
             raise FasthugsError("rules holds something that cannot be called; give functions from str to str.")
         try:
-            "a".encode(self.encoding or "utf-8")  # which also refuses codecs that are not for text, such as hex
+            "a".encode(name := self.encoding or "utf-8")  # which also refuses codecs that are not for text, such as hex
         except (LookupError, ValueError):
-            raise FasthugsError(
-                f"There is no encoding {self.encoding!r}; give one such as 'utf-8' or 'cp1252'."
-            ) from None
+            raise FasthugsError(f"There is no encoding {name!r}; give one such as 'utf-8' or 'cp1252'.") from None
 
     @property
     def columns(self) -> list[Column]:

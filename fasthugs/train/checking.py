@@ -139,13 +139,8 @@ class CheckFastPath(LoopCallback):
         learn, model = self.learn, self.learn.model
         if not learn.placement.is_accelerator or not model.fast or not learn.yb or not len(learn.yb[0]):
             return
-        case = (
-            str(learn.device),
-            model.autocast,
-            model.is_compiling,
-            learn.training,
-            learn.training and bool(model.replays),
-        )
+        is_replayed = learn.training and bool(model.replays)
+        case = str(learn.device), model.autocast, model.is_compiling, learn.training, is_replayed
         if case in model.checked:
             return
         x, y = (part.as_subclass(Tensor).cpu() for part in (learn.xb[0], learn.yb[0]))

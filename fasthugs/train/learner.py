@@ -167,9 +167,8 @@ class ObjectiveLearner(ResumableLearner):
     @property
     def _narrow_pred(self) -> Any:
         "`pred` for our own loss and count of hits, which spare a GPU the copy in fp32."
-        return (
-            pred if isinstance(pred := self.live.batch.pred, Tensor) and type(self.loss_func) is MLMLoss else self.pred
-        )
+        pred = self.live.batch.pred
+        return pred if isinstance(pred, Tensor) and type(self.loss_func) is MLMLoss else self.pred
 
     def _predict(self) -> Tensor | None:
         "Set `pred`, and `yb` if the objective says so; returns its extra loss."

@@ -115,9 +115,8 @@ class PlacedLearner(StatefulLearner):
     def precision_with(self, cbs: Callbacks = None) -> str:
         "The precision of a fit with `cbs`: that of their precision callback, of the learner's, or of the device."
         chosen = (cb.precision for cb in (*L(cbs), *self.cbs) if isinstance(cb, MixedPrecision))
-        return next(
-            chosen, "fp32" if self.keeps_fp32 else self.placement_for(self.device).default_precision(self.device)
-        )
+        usual = "fp32" if self.keeps_fp32 else self.placement_for(self.device).default_precision(self.device)
+        return next(chosen, usual)
 
     def _usual_precision(self, cbs: Callbacks) -> AbstractContextManager:
         "Add the device's usual precision, unless `cbs` or the learner has a precision callback, ours or fastai's."
@@ -150,9 +149,8 @@ def explaining_memory(dl: DataLoader, release: Callable[[], None] = noop) -> Ite
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and not any(
-            sign in str(error) for sign in ("out of memory", "allocate memory")
-        ):
+        says_so = "out of memory" in str(error) or "allocate memory" in str(error)
+        if not (says_so or isinstance(error, MemoryError | torch.OutOfMemoryError)):
             raise
         traceback.clear_frames(error.__traceback__)  # a notebook keeps the last error, and with it every local
         release()
@@ -234,9 +232,8 @@ class MeasuringLearner(PlacedLearner):
             self.__dict__.update(position)
             self.live.batch, self.live.measuring = batch, outer
             self.model.train(self.training)
-        return {
-            f"valid_{metric.name}": float(value) for metric in measuring.gathered if (value := metric.value) is not None
-        }
+        values = {f"valid_{metric.name}": metric.value for metric in measuring.gathered}
+        return {name: float(value) for name, value in values.items() if value is not None}
 
     def validate(self, ds_idx: int = 1, dl: DataLoader | None = None, cbs: Callbacks = None) -> L:
         "The loss and the metrics on `dl`. A callback may call it too."
@@ -248,16 +245,11 @@ class MeasuringLearner(PlacedLearner):
         if self.live.fitting:
             return L(self.measure(dl, cbs).values())
         self.place_model()
-        with (
-            self.removed_cbs(self._only_for_training()),
-            self._usual_precision(cbs),
-            self.live.cleanup,
-            explaining_memory(dl if hasattr(dl, "bs") else self.dls.valid, self._release),
-        ):
+        explaining = explaining_memory(dl if hasattr(dl, "bs") else self.dls.valid, self._release)
+        with self.removed_cbs(self._only_for_training()), self._usual_precision(cbs), self.live.cleanup, explaining:
             if recorder := getattr(self, "recorder", None):  # fastai would wipe the curves of the last fit
-                self.live.cleanup.callback(
-                    vars(recorder).update, {**vars(recorder), "smooth_loss": copy.copy(recorder.smooth_loss)}
-                )
+                curves = {**vars(recorder), "smooth_loss": copy.copy(recorder.smooth_loss)}
+                self.live.cleanup.callback(vars(recorder).update, curves)
             return super().validate(dl=dl, cbs=cbs)
 
     @takes(Learner.lr_find)
@@ -360,12 +352,8 @@ class ResumableLearner(MeasuringLearner):
         try:
             self.place_model()
             self.model.zero_grad()  # an interrupted fit can leave gradients behind
-            cbs = args[2] if len(args) > 2 else kwargs.get("cbs")
-            with (
-                self.ranks.explaining_lost_ranks(),
-                explaining_memory(train, self._release),
-                self._usual_precision(cbs),
-            ):
+            precision = self._usual_precision(args[2] if len(args) > 2 else kwargs.get("cbs"))
+            with self.ranks.explaining_lost_ranks(), explaining_memory(train, self._release), precision:
                 with self.live.cleanup:
                     super().fit(n_epoch, *args, **kwargs)
                 self.ranks.total(0)  # so that every rank finds what the first one wrote

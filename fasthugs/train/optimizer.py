@@ -86,11 +86,8 @@ class AdamW(OptimWrapper):
         found = []
         for p in params:
             if not self.opt.state[p]:
-                self.opt.state[p] = {
-                    "step": p.new_zeros((), dtype=torch.float32),
-                    "exp_avg": torch.zeros_like(p),
-                    "exp_avg_sq": torch.zeros_like(p),
-                }
+                moments = {name: torch.zeros_like(p) for name in ("exp_avg", "exp_avg_sq")}
+                self.opt.state[p] = {"step": p.new_zeros((), dtype=torch.float32), **moments}
             found += [p, *self.opt.state[p].values()]
         return found
 

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
+from itertools import compress
 from typing import Any, TypeVar
 
 import torch
@@ -56,10 +57,8 @@ class Ranks:
         "The first of `choices` that is any rank's `own`, or None if no rank has one."
         if self.size == 1:
             return own
-        return next(
-            (choice for choice, votes in zip(choices, self.total(*(own == choice for choice in choices))) if votes),
-            None,
-        )
+        votes = self.total(*(own == choice for choice in choices))
+        return next(compress(choices, votes), None)
 
     def lead(self, work: Callable[[], T]) -> T:
         "Have rank 0 do `work`; all ranks get its result, or its `FasthugsError`."
@@ -131,9 +130,8 @@ def check_card(device: torch.device) -> None:
     "Refuse an NVIDIA card that is older than any that this build of torch has kernels for."
     if device.type != "cuda":
         return
-    built = [
-        divmod(int(number), 10) for number in re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
-    ]
+    numbers = re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    built = [divmod(int(number), 10) for number in numbers]
     if built and (own := torch.cuda.get_device_capability(device)) < min(built):
         raise FasthugsError(
             f"The {torch.cuda.get_device_name(device)} has compute capability {own[0]}.{own[1]}, and torch "

@@ -64,9 +64,7 @@ class MagnitudePruning(RunCallback):
         self._apply_masks()  # momentum has moved some zeros
         done = learn.live.length.of_run(run_fraction(learn)) if learn.live.length else run_fraction(learn)
         if (due := sparsity_at(done, self.sparsity, self.start, self.end)) > self.reached:
-            masks = [
-                L1Unstructured(due).compute_mask(p.cpu(), mask.cpu()) for p, mask in zip(self.matrices, self.masks)
-            ]
+            masks = [L1Unstructured(due).compute_mask(p.cpu(), old.cpu()) for p, old in zip(self.matrices, self.masks)]
             self.load_state_dict({"reached": due, "masks": masks})
             self._apply_masks()
         elif self.reached == self.sparsity:

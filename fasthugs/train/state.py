@@ -77,9 +77,8 @@ class TrainingState:
 
     def __repr__(self) -> str:
         status = f"{'Finished' if self.finished else 'Stopped'} ({self.stop_reason})" if self.stop_reason else "So far"
-        lines = [
-            f"{status}: {self.step:,} steps and {self.tokens:,} tokens in {timedelta(seconds=round(self.elapsed))}"
-        ]
+        taken = timedelta(seconds=round(self.elapsed))
+        lines = [f"{status}: {self.step:,} steps and {self.tokens:,} tokens in {taken}"]
         width = max(map(len, self.metrics), default=0)
         for name, last in self.metrics.items():
             line = f"{printable(name):<{width}}  "
@@ -263,9 +262,8 @@ class RunCallback(LoopCallback):
 def generator_states(device: torch.device) -> dict[str, Any]:
     "The states of Python's, NumPy's and torch's global generators, with that of `device` if it has one."
     states = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
-    return states | (
-        {device.type: getattr(torch, device.type).get_rng_state(device)} if device.type in ("cuda", "mps") else {}
-    )
+    has_own = device.type in ("cuda", "mps")
+    return states | ({device.type: getattr(torch, device.type).get_rng_state(device)} if has_own else {})
 
 
 def set_generator_states(states: dict[str, Any], device: torch.device) -> None:

@@ -47,13 +47,10 @@ class TokenAccumulation(RunCallback):
 
     def completes_step(self) -> bool:
         "Whether the current batch is the last of its step."
-        learn = self.learn
-        is_full = (
-            self.seen_tokens + learn.live.batch.tokens >= self.tokens
-            if self.tokens
-            else self.seen_batches + 1 >= self.batches
-        )
-        return (is_full or learn.iter + 1 >= learn.n_iter) and not learn.live.batch.has_more_parts
+        learn, batch = self.learn, self.learn.live.batch
+        tokens, batches = self.seen_tokens + batch.tokens, self.seen_batches + 1
+        is_full = tokens >= self.tokens if self.tokens else batches >= self.batches
+        return (is_full or learn.iter + 1 >= learn.n_iter) and not batch.has_more_parts
 
     def _factor(self, value: float) -> Tensor:
         return to_device(torch.tensor([value]), self.learn.device)[0]  # XLA would compile again for some plain numbers

@@ -40,14 +40,7 @@ REFUSED = {
 }
 
 # %% ../../nbs/train/stock_callbacks.ipynb #c52f8883
-_LOGGERS = {
-    "CSVLogger",
-    "ShowGraphCallback",
-    "TensorBoardCallback",
-    "WandbCallback",
-    "CometCallback",
-    "AzureMLCallback",
-}
+_LOGGERS = set("CSVLogger ShowGraphCallback TensorBoardCallback WandbCallback CometCallback AzureMLCallback".split())
 
 
 def logs_training(cb: Callback) -> bool:

@@ -5,6 +5,7 @@ import io
 import json
 import lzma
 import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 import datasets
@@ -16,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fasthugs.lm import FasthugsError, FasthugsWarning, fix_html, read_documents
+from fasthugs.text.reading import files
 from fasthugs.text.reading.documents import MAX_DOCUMENT_CHARS
 
 DOCS = [
@@ -74,6 +76,25 @@ def test_compressed_files_and_their_truncation(suffix):
         assert read(f"{name}.{suffix}", compress(content.encode())) == docs
     with pytest.raises(FasthugsError, match="Could not read"):
         read(f"cut.txt.{suffix}", compress(" ".join(map(str, range(9999))).encode())[:-40])
+
+
+def test_json_with_escapes_is_read_once_and_without_them_a_late_accent_is_still_sampled(monkeypatch):
+    late, opened, passes = "Le café était déjà fermé, et l’élève est rentré à pied.", files.open_bytes, []
+    plain = json.dumps({"text": "The shop was closed, and so the pupil walked home through the forest."}) + "\n"
+    in_cp1252 = (20_000 * plain + json.dumps({"text": late}, ensure_ascii=False)).encode("cp1252")
+    Path("late.jsonl").write_bytes(in_cp1252)
+    assert late.encode("cp1252") in files._sample(Path("late.jsonl"))
+
+    @contextmanager
+    def counted(path):
+        with opened(path) as file:
+            yield file
+            passes.append(file.tell())
+
+    escaped = (20_000 * (json.dumps({"text": late}) + "\n")).encode()
+    assert set(read("escaped.jsonl", escaped)) == {late}
+    monkeypatch.setattr(files, "open_bytes", counted)
+    assert files._sample(Path("escaped.jsonl")) and passes[0] < len(escaped) / 5
 
 
 def test_a_late_accent_and_another_script_are_not_garbled():

@@ -148,11 +148,8 @@ class LabelledDL(SupervisedDL):
 
     def remarks(self) -> list[str]:
         share = self.is_cut.mean()
-        return (
-            [f"{share:.1%} of the texts have more than {self.max_seq_len} tokens, and lose their ends."]
-            if share >= 0.0005
-            else []
-        )
+        remark = f"{share:.1%} of the texts have more than {self.max_seq_len} tokens, and lose their ends."
+        return [remark] if share >= 0.0005 else []
 
     def documents(self) -> list[Document]:
         "The text of each row."
@@ -185,10 +182,8 @@ class LabelledDL(SupervisedDL):
         return display_table(frame) if show else frame
 
 # %% ../../../nbs/jobs/classify/data.ipynb #50aff8aa
-_WORD, _FEWEST_WORDS = (
-    re.compile(r"[\u2e80-\u9fff]\s*|[^\s\u2e80-\u9fff]+\s*"),
-    20,
-)  # or a Chinese or Japanese character
+_WORD = re.compile(r"[\u2e80-\u9fff]\s*|[^\s\u2e80-\u9fff]+\s*")  # or a Chinese or Japanese character
+_FEWEST_WORDS = 20
 
 
 class ClassifierDataLoaders(LabelledLoaders):

@@ -231,9 +231,8 @@ def _tokenizer_for(settings: Keywords) -> TokenizerSource:
         return settings["teacher"]
     if any(map(is_store, settings["data"].items)):
         raise FasthugsError("A prepared store has no text to train a tokenizer on; give the tokenizer that made it.")
-    options: Keywords = only(settings, SplitOptions) | (
-        {"watch": Paths(settings["watch"])} if settings["watch"] else {}
-    )
+    watch = {"watch": Paths(settings["watch"])} if settings["watch"] else {}
+    options: Keywords = only(settings, SplitOptions) | watch
     size, folder = size or (preset.vocab_size if preset else 32768), _claimed(settings)
     return train_tokenizer(settings["data"], size, keep_in=folder and folder / "tokenizer", **options)
 

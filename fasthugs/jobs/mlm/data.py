@@ -42,10 +42,8 @@ def held_out_loader(dls: DataLoaders, test_items: object, with_labels: bool = Tr
     for name in kwargs.keys() - set(known := [*_OF_READING, *_OF_BATCHING]):
         hint = suggestion(name, known)
         raise FasthugsError(f"A held-out source is masked like the validation set, and has no option {name!r}{hint}.")
-    options, stages = (
-        options_with(dls, popped(kwargs, _OF_READING)),
-        own_loader(dls.valid, "Loading another source").stages,
-    )
+    options = options_with(dls, popped(kwargs, _OF_READING))
+    stages = own_loader(dls.valid, "Loading another source").stages
     tfms = Pipeline([stages.tokenizer, stages.framer, *stages.on_rows])
     return dls.valid.new(Corpus(stores_of(test_items, stages.tokenizer, options), tfms, 1), **kwargs)
 
@@ -80,9 +78,8 @@ class MLMDataLoaders(JobLoaders):
     def training_corpus(self, source: Any, weights: Sequence[float] | None, rule: int) -> Corpus:
         "All that may be trained on in `source`, read with the options of these loaders."
         options, tfms = replace(self.options, weights=weights, valid=None, valid_pct=0), self.train.dataset.tfms
-        stores = [
-            store for corpus in self._sides(source, options).train for store in stores_of(corpus, tfms[0], options)
-        ]
+        corpora = self._sides(source, options).train
+        stores = [store for corpus in corpora for store in stores_of(corpus, tfms[0], options)]
         return Corpus(Split(stores, **options.for_split, rule=rule), tfms, 0, weights)
 
     @staticmethod

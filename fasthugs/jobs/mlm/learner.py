@@ -24,7 +24,7 @@ from ...data.display import MaskedRows, shown
 from ...data.loader import ShuffledSortedDL, masker_of, own_loader
 from ...data.masking import IGNORE
 from ...data.options import DataOptions, MaskOptions
-from ...data.rows import Store
+from ...data.rows import Store, ids_of
 from ...errors import FasthugsError
 from ...folders import PathLike
 from ...hub import Hub
@@ -72,9 +72,8 @@ def _mean_losses(learn: Any, dl: ShuffledSortedDL, store: Store, numbers: np.nda
         if not len(wanting):
             break
         seed = derive(dl.seed, "top losses", draw) if draw else dl.seed  # the first has the masks of `validate`
-        loss = learn.tallies(dl.new(Chosen(store, numbers[wanting], tfms), shuffle=False, join=False, seed=seed))[
-            "loss"
-        ]
+        again = dl.new(Chosen(store, numbers[wanting], tfms), shuffle=False, join=False, seed=seed)
+        loss = learn.tallies(again)["loss"]
         np.add.at(totals, wanting[loss.documents], loss.parts)
         np.add.at(targets, wanting[loss.documents], loss.wholes)
         wanting = np.flatnonzero((targets > 0) & (targets < min_targets))
@@ -168,21 +167,13 @@ class MLMLearner(EncoderLearner):
         """
         check_counts(k=k, min_targets=min_targets)
         parts = (dl := own_loader(self._loader(ds_idx, dl), "top_losses")).plan.parts
+        losses = enumerate(_mean_losses(self, dl, store, numbers, min_targets) for store, numbers in parts)
         top = pd.concat(
-            pd.DataFrame(
-                {
-                    "corpus": at,
-                    "document": numbers.astype(int),
-                    "loss": _mean_losses(self, dl, store, numbers, min_targets),
-                }
-            )
-            for at, (store, numbers) in enumerate(parts)
+            pd.DataFrame({"corpus": at, "document": parts[at][1].astype(int), "loss": own}) for at, own in losses
         ).sort_values("loss", ascending=not largest, kind="stable", ignore_index=True)[:k]
-        stores = (parts[at][0] for at in top["corpus"])
-        ids = [store.tokens[store.offsets[n] : store.offsets[n + 1]] for store, n in zip(stores, top["document"])]
-        top = top.assign(
-            tokens=list(map(len, ids)), text=[dl.vocab.tok.decode(own[:_SHOWN_TOKENS].tolist()) for own in ids]
-        )
+        ids = [ids_of(parts[at][0], number) for at, number in zip(top["corpus"], top["document"])]
+        texts = [dl.vocab.tok.decode(own[:_SHOWN_TOKENS].tolist()) for own in ids]
+        top = top.assign(tokens=list(map(len, ids)), text=texts)
         return top if len(parts) > 1 else top.drop(columns="corpus")
 
     @torch.no_grad()

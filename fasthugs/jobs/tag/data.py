@@ -23,6 +23,7 @@ from ...data.display import Display, Markup, joined, plain, shown
 from ...data.loader import Tensors
 from ...data.masking import IGNORE
 from ...data.options import BatchOptions, Keywords
+from ...data.rows import spread
 from ...folders import digest
 from ...hub import notes_in
 from ..fine_tuning import LabelledLoaders, SupervisedDL
@@ -127,9 +128,7 @@ class WordWindows:
 
     def targets(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         "For each word in `rows`: its number in the store, the index of its row, and its first token's position."
-        counts = self.words[rows, 1] - self.words[rows, 0]
-        owners = np.arange(len(rows)).repeat(counts)
-        words = np.arange(len(owners)) + (self.words[rows, 0] - np.cumsum(counts) + counts)[owners]
+        owners, words = spread(self.words[rows, 0], self.words[rows, 1] - self.words[rows, 0])
         return words, owners, self.store.firsts[words] - self.starts[rows][owners]
 
 # %% ../../../nbs/jobs/tag/data.ipynb #8bca6591
@@ -160,13 +159,8 @@ def _word_features(words: Sequence[str]) -> Iterator[list[str]]:
     "For a linear baseline: each word, its ending, its kind of letters, and its neighbours."
     plain = ["", *map(str.lower, words), ""]
     for word, before, own, after in zip(words, plain, plain[1:], plain[2:]):
-        yield [
-            f"={own}",
-            f"-{own[-3:]}",
-            f"#{word.istitle(), word.isupper(), word.isalpha()}",
-            f"<{before}",
-            f">{after}",
-        ]
+        letters = word.istitle(), word.isupper(), word.isalpha()
+        yield [f"={own}", f"-{own[-3:]}", f"#{letters}", f"<{before}", f">{after}"]
 
 
 class TaggedDL(SupervisedDL):
@@ -291,9 +285,8 @@ class TaggerDataLoaders(LabelledLoaders):
         for file in self._find(paths or ()):
             lines = start_of(file).splitlines()[:500]
             words = [line.split() for line in lines if line.strip()]
-            if sum(1 < len(own) < 6 and bool(own[-1] == OUTSIDE or parsed(own[-1])) for own in words) > 0.9 * len(
-                words
-            ):
+            tagged = sum(1 < len(own) < 6 and bool(own[-1] == OUTSIDE or parsed(own[-1])) for own in words)
+            if tagged > 0.9 * len(words):
                 yield from (" ".join(one.words) for one in self._read(Paths([file]), self.options))
             else:
                 is_by_word = len(words) < len(lines) and all(len(own) == 1 and len(own[0]) < 40 for own in words)

@@ -250,11 +250,8 @@ def _check_runs(runs: Sequence[Sequence[Record]], table: Table) -> None:
         )
     is_bare = isinstance(table.names, range) and table.unit == "line" and file_format(table.source) != ".csv"
     are_parted = len(runs) > 20 and max(map(len, runs)) == 1  # by a blank line after every word
-    if (
-        (are_parted or (len(runs) == 1 and not is_bare))
-        and len(sound) > 1
-        and not any(map(as_text, sound[min(sound)][2:]))
-    ):
+    lack_ids = len(sound) > 1 and not any(map(as_text, sound[min(sound)][2:]))
+    if lack_ids and (are_parted or (len(runs) == 1 and not is_bare)):
         raise FasthugsError(
             f"{table.place}s {min(sound)} to {max(sound)} have one word each, and nothing shows where a sentence "
             "ends; give sentence_col, or a list of words and a list of tags for each sentence."

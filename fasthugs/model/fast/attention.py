@@ -150,10 +150,8 @@ class _WithNeighbours(torch.autograd.Function):
 def window_mask(real: Tensor, window: int, dtype: torch.dtype) -> Tensor:
     "The mask `[blocks, 1, window, 3 * window]` for a batch whose `real` `[rows, length]` is False at padding."
     rows = (real * torch.arange(1, len(real) + 1, device=real.device)[:, None]).flatten()
-    of_queries, of_keys = (
-        _padded(rows, 0, window).view(-1, window),
-        _padded(rows, window, window).unfold(0, 3 * window, window),
-    )
+    of_queries = _padded(rows, 0, window).view(-1, window)
+    of_keys = _padded(rows, window, window).unfold(0, 3 * window, window)
     places = torch.arange(3 * window, device=real.device)
     is_near = (places[window : 2 * window, None] - places).abs() <= window
     return additive(is_near & (of_queries[:, :, None] == of_keys[:, None]), dtype)[:, None]

@@ -153,9 +153,8 @@ def modernbert_states(base: StockModel, inputs: Inputs) -> Tensor:
     normed = layers[0].attn_norm(hidden).to(inputs.dtype or hidden.dtype)
     for kind in set(kinds):
         cos, sin = base.rotary_emb(hidden, inputs.positions.view(1, -1), kind)  # each has two equal halves
-        angles[kind] = [
-            part.reshape(*inputs.positions.shape, 1, -1).contiguous() for part in (cos, sin.chunk(2, -1)[0])
-        ]
+        shape = *inputs.positions.shape, 1, -1
+        angles[kind] = [part.reshape(shape).contiguous() for part in (cos, sin.chunk(2, -1)[0])]
     windows = [None if kind == "full_attention" else base.config.sliding_window for kind in kinds]
     reaches = inputs.layout.reaches(windows, normed.dtype, any(map(_attention_dropout, layers)))
     norms = [*(layer.attn_norm for layer in layers), base.final_norm][1:]

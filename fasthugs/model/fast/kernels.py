@@ -32,9 +32,8 @@ def has_fast_bf16(device: torch.device) -> bool:
     "Whether `device` multiplies bf16 in hardware. Elsewhere it is emulated, and slower than fp32."
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    return (
-        device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
+    has_instructions = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return has_instructions and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 # %% ../../../nbs/model/fast/kernels.ipynb #cb0b41a4
 _LEAST_ONEDNN_PRODUCT = 1 << 24  # multiply-adds; below it, making a kernel for each new shape costs more than it saves
@@ -58,10 +57,8 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
 # %% ../../../nbs/model/fast/kernels.ipynb #a272edc1
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     "`x @ weight.T + bias` for matrices on the CPU."
-    wants_gradient = torch.is_grad_enabled() and any(
-        part.requires_grad for part in (x, weight, bias) if part is not None
-    )
-    if wants_gradient or not _suits_onednn(x, weight):
+    is_trained = any(part.requires_grad for part in (x, weight, bias) if part is not None)
+    if (is_trained and torch.is_grad_enabled()) or not _suits_onednn(x, weight):
         return F.linear(x, weight, bias)
     weight = weight if weight.T.is_contiguous() else weight.contiguous()  # any other layout gets a slow kernel
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
@@ -85,11 +82,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        return (
-            product(grad, weight.T) if for_x else None,
-            summed_over_rows(grad, x) if for_weight else None,
-            grad.sum(0) if for_bias else None,
-        )
+        d_x, d_bias = product(grad, weight.T) if for_x else None, grad.sum(0) if for_bias else None
+        return d_x, summed_over_rows(grad, x) if for_weight else None, d_bias
 
 # %% ../../../nbs/model/fast/kernels.ipynb #32f6bfb3
 def _joined(parts: list[Tensor], dtype: torch.dtype) -> Tensor:

@@ -92,9 +92,8 @@ def decoded(features: Tensor, decoder: nn.Linear) -> Tensor:
     if not (features.is_cuda and torch.is_autocast_enabled("cuda") and size % 8 and type(decoder) is nn.Linear):
         return linear(features, decoder)
     spare = -size % 64
-    return F.linear(
-        features, F.pad(decoder.weight, (0, 0, 0, spare)), None if bias is None else F.pad(bias, (0, spare))
-    )[:, :size]
+    longer = None if bias is None else F.pad(bias, (0, spare))
+    return F.linear(features, F.pad(decoder.weight, (0, 0, 0, spare)), longer)[:, :size]
 
 # %% ../../../nbs/model/fast/logits.ipynb #a43f60a8
 def _scored(head: Callable[[Tensor], Tensor], states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:

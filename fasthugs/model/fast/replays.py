@@ -42,9 +42,8 @@ def _tensors(inputs: Inputs, packing: Packing) -> list[Tensor]:
 
 def _captured(encoder: _Encoder, inputs: Inputs, layout: Packed, pool: Any) -> Callable[..., Tensor]:
     "`encoder` as a function of the `_tensors` and the trainable weights."
-    twins: dict[str, Tensor] = {
-        name: nn.Parameter(p.detach()) for name, p in encoder.named_parameters() if p.requires_grad
-    }
+    trained = ((name, p) for name, p in encoder.named_parameters() if p.requires_grad)
+    twins: dict[str, Tensor] = {name: nn.Parameter(p.detach()) for name, p in trained}
     kind, dtype = inputs.ids.device.type, inputs.dtype
 
     def forward(edges: Tensor, targets: Tensor, ids: Tensor, positions: Tensor, *rest: Tensor) -> Tensor:

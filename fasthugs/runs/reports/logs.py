@@ -40,9 +40,7 @@ class _BatchFigures(NamedTuple):
 
 def _fetched(known: Record, batches: Sequence[_BatchFigures], seconds: float) -> Record:
     "The record of a step that took `seconds`: what is `known` of it as a whole, and the sums of its `batches`."
-    record = {
-        name: value.item() if hasattr(value, "item") else value for name, value in known.items() if value is not None
-    }
+    record = {name: one.item() if hasattr(one, "item") else one for name, one in known.items() if one is not None}
     targets = max(sum(batch.targets for batch in batches), 1)
     record["loss"] = sum(batch.loss.item() * batch.targets for batch in batches) / targets
     if hits := [batch.hits.item() for batch in batches if batch.hits is not None]:
@@ -125,12 +123,8 @@ class RunLog(RunCallback):
 
     def after_step(self) -> None:
         assert self.began
-        learn, now, fraction, (first_time, first_fraction) = (
-            self.learn,
-            time.perf_counter(),
-            self._fraction(),
-            self.began,
-        )
+        learn, now, fraction = self.learn, time.perf_counter(), self._fraction()
+        first_time, first_fraction = self.began
         left = (now - first_time) * (1 - fraction) / (fraction - first_fraction) if fraction > first_fraction else 0.0
         known = {
             "step": learn.state.step,
@@ -182,16 +176,10 @@ class RunLog(RunCallback):
             warn(f"Step {bad[0]:,} was skipped, because its loss or gradient was not finite; it is logged as null.")
         self.waits.extend(r["data_wait"] for r in records)
         share = statistics.median_low(self.waits) if len(self.waits) > 2 else 0  # workers take a while to start
-        if (
-            share > _HIGH_WAIT
-            and not self.hinted
-            and self.began
-            and self.flushed_at - self.began[0] > _WAIT_HINT_SECONDS
-        ):
-            self.hinted = True
-            mend = (
-                f"raise num_workers (now {self.learn.dls.train.fake_l.num_workers}), or keep the cache on a local disk"
-            )
+        has_settled = self.began and self.flushed_at - self.began[0] > _WAIT_HINT_SECONDS
+        if share > _HIGH_WAIT and has_settled and not self.hinted:
+            self.hinted, workers = True, self.learn.dls.train.fake_l.num_workers
+            mend = f"raise num_workers (now {workers}), or keep the cache on a local disk"
             self.learn.say(f"Hint: {share:.0%} of the time goes to waiting for data; {mend}.")
 
     def state_dict(self) -> dict[str, object]:
@@ -204,9 +192,7 @@ class RunLog(RunCallback):
         if self.is_open:
             self._flush()
             self.tracking.has_ended = True
-        if (
-            log := self.folder / "metrics.jsonl"
-        ).exists():  # also if it finished earlier: the plot may have failed then
+        if (log := self.folder / "metrics.jsonl").exists():  # also in a finished run, whose plot may have failed
             # After the last checkpoint, which is more urgent.
             self.learn.live.cleanup.callback(lambda: replace_file(self.folder / "loss.png", plot_of(log)))
 

@@ -144,11 +144,8 @@ class MLflow:
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        metrics = (
-            Metric(re.sub(r"[^\w. -]", "_", name), steps[step][name], now, step)
-            for step in steps
-            for name in steps[step]
-        )
+        figures = ((step, name, value) for step, own in steps.items() for name, value in own.items())
+        metrics = (Metric(re.sub(r"[^\w. -]", "_", name), value, now, step) for step, name, value in figures)
         new = [metric for metric in metrics if metric.step > self.last_steps.get(metric.key, -1)]
         self.client.log_batch(self.run_id, new, synchronous=True)  # which splits them into requests
 

@@ -13,7 +13,7 @@ import io
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from fnmatch import fnmatch
 from functools import partial
 from itertools import islice
@@ -24,7 +24,7 @@ import chardet
 import pyarrow as pa
 from xopen import xopen
 
-from ...errors import FasthugsError, MissingFileError, first_line, suggestion, warn
+from ...errors import FasthugsError, MissingFileError, explained, suggestion, warn
 from ...folders import PathLike, marker, recovered
 from .documents import MAX_DOCUMENT_CHARS, as_text, is_unicode, too_long
 from .remote import Remote, as_path
@@ -40,9 +40,11 @@ def open_bytes(path: Path) -> IO[bytes]:
 
 # %% ../../../nbs/text/reading/files.ipynb #3c1710a2
 def _sample(path: Path) -> bytes:
+    escapes = re.compile(rb"\\u(?!00[0-7])[0-9a-f]{4}") if "json" in path.name.lower() else None
     with open_bytes(path) as file:
         blocks = iter(lambda: file.read(1 << 16), b"")
-        return next(blocks, b"") + b"".join(islice((block for block in blocks if not block.isascii()), 2))
+        telling = (block for block in blocks if not block.isascii() or (escapes and escapes.search(block)))
+        return next(blocks, b"") + b"".join(islice(telling, 2))
 
 # %% ../../../nbs/text/reading/files.ipynb #f912f758
 # The first two have Windows supersets, which can also read any curly quotes beyond the sample.
@@ -119,17 +121,9 @@ def file_format(path: PathLike) -> str | None:
     return suffix if suffix in FORMATS else None
 
 # %% ../../../nbs/text/reading/files.ipynb #e598418f
-@contextmanager
-def reading_from(path: Path) -> Iterator[None]:
+def reading_from(path: Path) -> AbstractContextManager:
     "Turn the errors of a damaged or unreadable file into a `FasthugsError` that names the file."
-    try:
-        yield
-    except (FasthugsError, MemoryError, Warning):
-        raise
-    except Exception as error:
-        raise FasthugsError(
-            f"Could not read {path} ({first_line(error)}); check that it is whole, readable and what its name says."
-        ) from error
+    return explained(f"Could not read {path}", "check that it is whole, readable and what its name says")
 
 # %% ../../../nbs/text/reading/files.ipynb #edb625bc
 _PAPERWORK = re.compile(

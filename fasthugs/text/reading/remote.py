@@ -13,13 +13,12 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
-from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fsspec.core import url_to_fs
 
-from ...errors import FasthugsError, first_line
+from ...errors import FasthugsError, explained, first_line
 from ...folders import PathLike
 
 # %% ../../../nbs/text/reading/remote.ipynb #f8c00f6d
@@ -30,7 +29,8 @@ _HOPELESS = ("FileNotFoundError", "PermissionError", "ImportError", "NoCredentia
 def retried(call: Callable[[], T], doing: str) -> T:
     "`call()`, tried again while it fails. `doing` completes 'Could not ...' in the error."
     deadline = time.monotonic() + float(os.environ.get("FASTHUGS_RETRY_SECONDS", 60))
-    for attempt in count():
+    pause = 0.1
+    while True:
         try:
             return call()
         except FasthugsError:
@@ -40,8 +40,8 @@ def retried(call: Callable[[], T], doing: str) -> T:
             if is_hopeless or time.monotonic() >= deadline:
                 mend = "check the address, the credentials and the network, and start again"
                 raise FasthugsError(f"Could not {doing} ({first_line(error)}); {mend}.") from error
-            time.sleep(min(0.1 * 2**attempt, 5))
-    raise AssertionError
+            time.sleep(pause)
+            pause = min(2 * pause, 5)
 
 # %% ../../../nbs/text/reading/remote.ipynb #6f894ecf
 _BLOCK = 8 << 20
@@ -120,12 +120,8 @@ class Remote(_AsPath):
 
     @cached_property
     def _opened(self) -> tuple[Any, str]:
-        try:
+        with explained(f"{self} cannot be opened", "check the URL, or install that", ImportError, ValueError):
             return url_to_fs(self.url, use_listings_cache=False)
-        except (ImportError, ValueError) as error:
-            raise FasthugsError(
-                f"{self} cannot be opened ({first_line(error)}); check the URL, or install that."
-            ) from error
 
     fs = property(lambda self: self._opened[0])
     path = property(lambda self: self._opened[1])  # as the storage calls it
@@ -138,9 +134,8 @@ class Remote(_AsPath):
     @property
     def version(self) -> tuple:
         "Changes with the content of a file."
-        return self.size, next(
-            (str(self.objects[""][key]) for key in _CHANGES_WITH_CONTENT if key in self.objects[""]), ""
-        )
+        own = self.objects[""]
+        return self.size, next((str(own[key]) for key in _CHANGES_WITH_CONTENT if key in own), "")
 
     def _list(self) -> Listing:
         try:
@@ -177,9 +172,7 @@ class Remote(_AsPath):
             return [self] * self.exists()
         found = retried(lambda: self.fs.glob(self.path, detail=True), f"list {self}")
         start = self.url.removesuffix(self.path) if self.url.endswith(self.path) else self.fs.unstrip_protocol("")
-        return [
-            Remote(start + name, {"": info} if info["type"] == "file" else None) for name, info in sorted(found.items())
-        ]
+        return [Remote(start + at, {"": found[at]} if found[at]["type"] == "file" else None) for at in sorted(found)]
 
     def exists(self) -> bool:
         return bool(self.objects)

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import FasthugsError, first_line, progress_bar
+from ...errors import FasthugsError, explained, progress_bar
 from fasthugs.folders import (
     built_once,
     digest,
@@ -89,17 +89,11 @@ class ShardedStore(TokenStore):
 
 def finished_manifest(store: Path) -> dict[str, Any]:
     "The manifest of a store of either kind, wherever it is."
-    try:
+    with explained(f"The token store {store} is damaged", "copy or make it anew"):
         manifest = read_manifest(marker(store, "store"), SHARDED_FORMAT)
         names = [name for name, _ in manifest.get("shards", ())]
         if not all(name.isalnum() for name in names):
             raise ValueError("a shard has no plain name")
-    except FasthugsError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise FasthugsError(
-            f"The token store {store} is damaged ({first_line(error)}); copy or make it anew."
-        ) from error
     if manifest["format"] > STORE_FORMAT and not names:
         raise FasthugsError(f"The token store {store} is not finished; give the same `fasthugs prepare` again.")
     return manifest

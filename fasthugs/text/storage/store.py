@@ -73,10 +73,8 @@ Encode = Callable[[list[Document]], Ragged]
 
 def encoded_batches(documents: Iterable[Document], encode: Encode) -> Iterator[tuple[list[Document], Ragged]]:
     "Batches of documents with their ids, in order. A progress bar counts the tokens."
-    with (
-        ThreadPoolExecutor(2) as pool,
-        progress_bar(desc="Tokenizing", unit=" tokens", unit_scale=True, delay=0.5) as bar,
-    ):
+    bar = progress_bar(desc="Tokenizing", unit=" tokens", unit_scale=True, delay=0.5)
+    with bar, ThreadPoolExecutor(2) as pool:
         submitted = ((batch, pool.submit(encode, batch)) for batch in in_batches(documents))
         pending = deque(islice(submitted, 2))
         while pending:

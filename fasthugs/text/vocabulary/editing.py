@@ -152,9 +152,8 @@ def extend_tokenizer(
     base = vocab.name if vocab.has_model else record.get("base", "")
     # The generic class keeps the definition as it is; a model's own class would rebuild it on loading.
     kept = _settings_of(vocab.tok) | {EXTENSION_KEY: {"base": base, "pieces": pieces}}
-    if vocab.has_model and "max_seq_len" in notes_in(
-        vocab.model_config
-    ):  # away from its model, this is taken for the limit
+    # Away from its model, the length that it states is taken for the limit.
+    if vocab.has_model and "max_seq_len" in notes_in(vocab.model_config):
         kept["model_max_length"] = vocab.max_length
     return PreTrainedTokenizerFast(tokenizer_object=extended, name_or_path=base, **kept)
 
