@@ -74,6 +74,8 @@ def listed(names: Sequence[object], most: int = 40) -> str:
 
 def first_line(error: BaseException) -> str:
     "The part of another library's error that fits inside a sentence."
+    while isinstance(error, ImportError) and error.__cause__:  # transformers says only which of its classes failed
+        error = error.__cause__
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
 
 # %% ../nbs/errors.ipynb #925d5482

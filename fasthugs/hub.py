@@ -41,7 +41,7 @@ def _explain(name: str, what: str, error: Exception) -> FasthugsError:
     if "tiktoken" in str(error) and "instantiate" not in str(error):  # what transformers tries after sentencepiece
         return FasthugsError(f"sentencepiece cannot read the tokenizer's .model file in {name}; get that file again.")
     if isinstance(error, ImportError):
-        return FasthugsError(f"The {what} of {name} needs another package ({first_line(error)}); install it.")
+        return FasthugsError(f"The {what} of {name} needs another package ({first_line(error)}); install or mend it.")
     if not Path(name).exists():
         if "HFValidationError" in kinds:
             return MissingFileError(

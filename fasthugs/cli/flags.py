@@ -122,7 +122,7 @@ _HEADINGS = {
     "reading the data": "pair_col label_kind label_sep sentence_col tag_names unit encoding file_format header "
     "quotes skip_broken dedupe weights join cache_dir",
     "a new model or tokenizer": "scratch tokenizer vocab_size recipe plain_encoder",
-    "optimizing": "accumulate accumulate_tokens schedule warmup wd optimizer clip label_smoothing prune",
+    "optimizing": "accumulate accumulate_tokens schedule warmup min_warmup wd optimizer clip label_smoothing prune",
     "masking": "mlm_probability train_mlm_probability strategy mask_token_prob random_token_prob",
     "distilling": "teacher teacher_weight teacher_temperature",
     "seeds and comparisons": "seed seeds members folds adapt_steps",

@@ -64,7 +64,7 @@ def cache(settings: Keywords) -> None:
     show(f"{len(stores)} token store(s) in {folder}")
     for store in stores:
         size, about = size_of(store.path), store.manifest
-        names_in_it = ", ".join([about["tokenizer"]["name"], *about["sources"]])
+        names_in_it = ", ".join(filter(None, [about["tokenizer"]["name"], *about["sources"]]))
         show(f"{store.path.name}  {size / 1e6:>9,.1f} MB  {about['tokens']:>15,} tokens  {names_in_it}")
     for model in folder.glob("model-*"):
         show(f"{model.name}  {size_of(model) / 1e6:>9,.1f} MB  a checkpoint, completed to a model")

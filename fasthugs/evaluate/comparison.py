@@ -21,7 +21,7 @@ from fasthugs import migrate
 from fasthugs.data.dataloaders import absolute_paths
 from fasthugs.data.options import Keywords, popped
 from fasthugs.devices.choice import choose_device
-from fasthugs.errors import FasthugsError, warn
+from fasthugs.errors import FasthugsError, is_leader, printable, warn
 from fasthugs.evaluate.baselines import BASELINES
 from fasthugs.evaluate.folds import Folds, conflicting_copies
 from fasthugs.evaluate.pricing import Price, price_list, prices_of, steps_within
@@ -145,6 +145,11 @@ class Comparison:
             **deciding(first) | sizes,
         } | {"seeds": len(first.seeds), "lora": self.lora, "adapt_steps": self.own.adapt_steps, "split": RULE}
 
+    def _if_finished(self) -> str | None:
+        if self.lead((self.folder / "verdict.json").exists):
+            return f"The comparison in {self.folder} is already finished; to give it more time, use a new folder."
+        return None
+
     @cached_property
     def prices(self) -> list[dict[str, Price]]:
         return [prices_of(trials, trials is self.trials[-1]) for trials in self.trials]
@@ -166,7 +171,7 @@ class Comparison:
             self.plan = {"format": 1, "identity": self._identity(learners), "steps": steps}
             self.lead(lambda: self._begin(learners))
             if steps[0] != self.trials[0].steps:
-                learners[0].say("Every run is cut short to meet the time limit; more time would give a better model.")
+                learners[0].say("Every run is cut short to meet the time limit, and stays so in this folder.")
         for trials, steps in zip(self.trials, self.plan["steps"]):
             trials.steps = steps
 
@@ -208,13 +213,16 @@ class Comparison:
         results = partial(learn.results_of, scored, torch.from_numpy(predicted), top_k)
         self.lead(lambda: write_table(results(), self.folder / "predictions.csv"))
         self.lead(lambda: self._write_results(evidence))
-        self.lead(lambda: verdict_from(evidence, choice, test, conflicting_copies(dls)).save(self.folder))
+        verdict = partial(verdict_from, evidence, choice, test, conflicting_copies(dls))
+        self.lead(lambda: verdict().save(self.folder, kind == STUDENT))
 
     def run(self, top_k: TopK = "auto") -> Verdict:
         "Do whatever is left to do, and delete all weights but the winner's."
         self._settle()
-        if not self.lead((self.folder / "verdict.json").exists):
+        if not (notice := self._if_finished()):
             self._decide(top_k)
+        elif is_leader():
+            print(printable(notice))
         is_base_gone = self.own.unlabelled is not None  # without which an adapter is of no use
         for name in ("trials", "checkpoints", "start", *["adapter"] * is_base_gone):
             self.lead(partial(shutil.rmtree, self.folder / name, ignore_errors=True))
@@ -222,12 +230,14 @@ class Comparison:
 
     def price_list(self) -> str:
         "What `run` would take."
+        if notice := self._if_finished():
+            return notice
         cut = [
             {
                 kind: one._replace(steps=(n := steps.get(kind, one.steps)), training=one.training * n / one.steps)
                 for kind, one in own.items()
             }
-            for own, steps in zip(self.prices, self.steps())
+            for own, steps in zip(self.prices, self.plan.get("steps") or self.steps())
         ]
         return price_list(self.models, cut)
 

@@ -7,7 +7,7 @@ __all__ = ['Choice', 'choice_among', 'Verdict', 'Evidence', 'verdict_from']
 
 # %% ../../nbs/evaluate/verdict.ipynb #f9f85da6
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from textwrap import fill
@@ -22,6 +22,7 @@ from fasthugs.evaluate.baselines import BASELINES, MAJORITY, TF_IDF
 from fasthugs.evaluate.intervals import Figure, Figures, Interval, Runs, difference, interval, with_intervals
 from fasthugs.evaluate.table import as_records, comparison_table
 from fasthugs.folders import read_manifest, replacing_file, write_json
+from fasthugs.model.export import add_to_card
 
 # %% ../../nbs/evaluate/verdict.ipynb #4de26861
 def _pooled(runs: Runs) -> Figure:
@@ -62,6 +63,15 @@ def choice_among(candidates: Mapping[str, Runs], favoured: Collection[str] = (),
 
 # %% ../../nbs/evaluate/verdict.ipynb #986d3567
 _WORDS = {"f1": "F1", "r2": "R²"}
+_SELF_TRAINED = (
+    "It was self-trained: most of its training documents are unlabelled texts that other models have labelled, "
+    "and their count includes repeats."
+)
+
+
+def _gap(name: str, lead: Mapping[str, Any]) -> str:
+    gap = f"{abs(100 * lead['value']):.1f} points {'behind' if lead['value'] < 0 else 'ahead of'} {name}"
+    return f"{gap}, which is {'beyond' if lead['beyond_noise'] else 'within'} noise"
 
 
 @dataclass(repr=False)
@@ -80,28 +90,28 @@ class Verdict:
     scores: list[dict[str, Any]]  # all figures of each candidate and baseline
     conflicting_copies: int = 0  # texts that occur with different labels
 
-    def _sentences(self) -> list[str]:
-        metric, own = _WORDS.get(self.metric, self.metric), [one["model"] for one in self.scores]
-        said = [f"Chosen: {self.chosen}."] * (len(set(own) - set(BASELINES)) > 1)
+    def _choice(self) -> Iterator[str]:
         for name, lead in self.leads.items():
-            gap = f"{abs(100 * lead['value']):.1f} points {'behind' if lead['value'] < 0 else 'ahead of'} {name}"
-            said.append(f"It is {gap}, which is {'beyond' if lead['beyond_noise'] else 'within'} noise.")
+            if name not in BASELINES:
+                why = " It has a head start, since self-training is better as a rule." * (lead["value"] < 0)
+                yield f"Chosen: {self.chosen}. In the table it is {_gap(name, lead)}.{why}"
+
+    def _outlook(self) -> Iterator[str]:
         ends = f"95% interval {self.low:.3f} to {self.high:.3f}, from {self.estimated_on}"
-        said = [" ".join(said), f"On new text, expect an {metric} of {self.estimate:.3f} ({ends})."]
+        score = f"On new text, expect an {_WORDS.get(self.metric, self.metric)} of {self.estimate:.3f} ({ends})."
+        yield " ".join([score, *(f"That is {_gap(name, self.leads[name])}." for name in (TF_IDF, MAJORITY))])
         if self.conflicting_copies:
-            said.append(f"{self.conflicting_copies:,} text(s) occur with different labels; no model can get all right.")
+            yield f"{self.conflicting_copies:,} text(s) occur with different labels; no model can get all right."
         if self.failed:
-            said.append(
-                "FAILED: this model cannot be told from one that always gives the commonest answer. "
-                "Check the labels and the text column, label more texts, or train for longer."
+            yield (
+                f"FAILED: on {self.estimated_on}, this model cannot be told from one that always gives the commonest "
+                "answer. Check the labels and the text column, label or hold out more texts, or train for longer."
             )
-        return said
 
     def __repr__(self) -> str:
         table = comparison_table(pd.DataFrame(self.scores).set_index("model").fillna(math.nan), self.metric)
-        sentences = (
-            fill(printable(line), 120, break_long_words=False, break_on_hyphens=False) for line in self._sentences()
-        )
+        lines = map(printable, (*self._choice(), *self._outlook()))
+        sentences = (fill(line, 120, break_long_words=False, break_on_hyphens=False) for line in lines)
         return "\n".join([f"Scores from {self.compared_on}:\n", table, "", *sentences])
 
     def plot(self) -> drawing.Figure:
@@ -121,7 +131,9 @@ class Verdict:
         plot.legend(loc="outside upper right", frameon=False)
         return plot
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, is_self_trained: bool = False) -> None:
+        "Write it into the `folder` of a run, and into the card of that run's model."
+        add_to_card(folder / "model", "What to expect", [*self._outlook(), *[_SELF_TRAINED] * is_self_trained])
         with replacing_file(folder / "verdict.png") as partial:
             self.plot().savefig(partial, format="png", dpi=120)
         write_json(folder / "verdict.json", {"format": 1, **asdict(self)})

@@ -124,7 +124,8 @@ def _opening(learn: ObjectiveLearner, config: Config) -> Iterator[str]:
     sizes = f"{counts} parameters on {train.n:,} rows ({len(train):,} batches an epoch)"
     masking = f", {rate:.0%} masking in training" if (rate := config["train_mlm_probability"]) else ""
     length = "".join(f"{config[name]:,} {name[:-1]}(s), " for name in ("epochs", "steps", "tokens") if config[name])
-    plan = f"{length}{config['schedule']} schedule, peak lr {config['lr']}{masking}"
+    rise = f" after a warm-up of at least {least:,} steps" if (least := config["min_warmup"]) else ""
+    plan = f"{length}{config['schedule']} schedule, peak lr {config['lr']}{rise}{masking}"
     where = f"{learn.ranks.size} ranks on {learn.device.type}" if learn.ranks.size > 1 else learn.device
     stage = f"Stage {learn.state.stage} of {learn.state.stages}. " if config["stages"] else ""
     yield f"{stage}Training {sizes}; {plan}; {where}, {config['precision']}."
@@ -153,7 +154,7 @@ _ENDINGS = {
 # %% ../../nbs/runs/folder.ipynb #bc19148a
 _IN_THE_CARD = (
     "max_seq_len bs max_tokens accumulate accumulate_tokens mlm_probability train_mlm_probability strategy "
-    "optimizer lr schedule warmup wd clip label_smoothing prune lora precision seed"
+    "optimizer lr schedule warmup min_warmup wd clip label_smoothing prune lora precision seed"
 ).split()
 
 
@@ -238,7 +239,9 @@ class RunFolder(RunCallback):
         ending = f"{how} after {state.step:,} steps and {state.tokens:,} tokens."
         is_worse = state.best_metrics and state.first_metrics and merit(state.best_metrics) < merit(state.first_metrics)
         if state.finished and is_worse and not self.asked.prune:
-            ending += " No validation was as good as the one before training; try a lower lr."
+            has_fallen = state.best_metrics["valid_loss"] < state.first_metrics["valid_loss"]
+            mend = "train for longer" if has_fallen else "try a lower lr"
+            ending += f" No validation was as good as the one before training; {mend}."
         if state.finished or state.stop_reason == "paused":
             learn.facts = self._facts(step := learn.live.weights_step or state.step)
             if learn.ranks.rank == 0:

@@ -152,6 +152,7 @@ class RunSettings(ProbeOptions):
     warmup: float | None = option(
         None, "a fraction of the run if below 1, else a number of steps (default: 0.06; 0.03 for a preset)"
     )
+    min_warmup: int | None = option(None, "the fewest steps of warm-up (default: 100 for adapting at the default rate)")
     train_mlm_probability: float | None = option(
         None, "a mask rate for training alone (default: 0.3 from random weights, unless mlm_probability is given)"
     )
@@ -186,6 +187,7 @@ class RunSettings(ProbeOptions):
         object.__setattr__(self, "stages", _as_stages(self.stages))
         counts = "epochs steps tokens accumulate accumulate_tokens eval_every patience save_every keep".split()
         check_counts(**{name: getattr(self, name) for name in counts})
+        check_counts(0, min_warmup=self.min_warmup)
         check_whole(1, MOST_PROCESSES, hogwild=self.hogwild)
         is_number = not isinstance(self.lr, slice | list) and not (isinstance(self.lr, str) and self.lr == "find")
         check_range(0, ends="(]", save_minutes=self.save_minutes, lr=self.lr if is_number else None)

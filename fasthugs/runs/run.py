@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from fastai.callback.core import Callback
 from fastai.callback.progress import ProgressCallback
 from fastai.callback.schedule import LRFinder, ParamScheduler
@@ -65,6 +66,13 @@ def _can_choose(dls: DataLoaders) -> bool:
     return bool(dls.loaders[2:]) and dls.valid.document_count >= _ENOUGH_TO_CHOOSE
 
 
+def _has_usual_rate(learn: ObjectiveLearner, settings: RunSettings) -> bool:
+    "Whether nobody has chosen the rate or its warm-up."
+    width, parts = learn.hf_model.config.get_text_config().hidden_size, (settings, *(settings.stages or ()))
+    is_open = not settings.branch and all(part.lr is None and part.warmup is None for part in parts)
+    return is_open and np.array_equal(learn.lr, learn.objective.usual_lr(width))
+
+
 def resolved_settings(
     learn: ObjectiveLearner, settings: RunSettings, began: Tree | None = None, folder: Path | None = None
 ) -> RunSettings:
@@ -75,6 +83,8 @@ def resolved_settings(
         defaults = {name: value for name, value in defaults.items() if name not in ("epochs", "eval_every")}
     if settings.accumulate:
         defaults.pop("accumulate_tokens", None)
+    if began or not _has_usual_rate(learn, settings):
+        defaults["min_warmup"] = began.get("min_warmup")
     usual = CONTINUED if learn.model.origin.pretrained else FROM_SCRATCH
     inherited = inherited_settings(learn.model, learn.objective.command)
     if inherited.get("schedule") == "constant":  # which is waiting for its decay
@@ -246,7 +256,7 @@ class Run:
         settings = (stage := self.stages[number - 1]).settings
         return [
             SafeStep(settings.clip),
-            Schedule(settings.schedule or "linear", settings.warmup or 0, self.stretches[-1]),
+            Schedule(settings.schedule or "linear", settings.warmup or 0, self.stretches[-1], settings.min_warmup or 0),
             ValidateEvery(settings.eval_every, settings.patience, self.watched, self.probes),
             ValidationsAsEpochs(self.watched, [name for probe in self.probes for name in probe.figures]),
             self._length(number),

@@ -35,7 +35,7 @@ from ..text.reading.sources import Source, matches_in
 from ..text.storage.store import is_store
 from ..text.vocabulary.new_tokenizer import read_texts, rereadable, train_tokenizer
 from ..text.vocabulary.vocab import TokenizerSource, Vocab
-from ..text.vocabulary.words import find_words
+from ..text.vocabulary.words import word_edges
 
 # %% ../../nbs/surgery/transplant.ipynb #c6ce6f01
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _opening(texts: Iterator[str]) -> list[str]:
 
 
 def _tokens_per_word(texts: list[str], vocab: Vocab) -> float:
-    return len(vocab.encode(texts).ids) / max(sum(1 for text in texts for _ in find_words(text)), 1)
+    return len(vocab.encode(texts).ids) / max(sum(1 for text in texts for _ in word_edges(text)), 1)
 
 
 def _losses(model: MLMModel, dl: ShuffledSortedDL, tokens: float, counts: np.ndarray) -> tuple[float | None, ...]:

@@ -46,14 +46,17 @@ _WHOLE = Stretch()
 class Schedule(RunCallback):
     "Warms the learning rate up and lets it decay, over a `RunLength` or else over the fit."
 
-    order, stretch = Order.SCHEDULE, _WHOLE
+    order, stretch, min_warmup = Order.SCHEDULE, _WHOLE, 0
 
-    def __init__(self, shape: str = "linear", warmup: float = 0.06, stretch: Stretch = _WHOLE) -> None:
+    def __init__(
+        self, shape: str = "linear", warmup: float = 0.06, stretch: Stretch = _WHOLE, min_warmup: int = 0
+    ) -> None:
         check_choice("schedule", shape, SCHEDULES)
-        self.shape, self.warmup, self.stretch = shape, warmup, stretch
+        self.shape, self.warmup, self.stretch, self.min_warmup = shape, warmup, stretch, min_warmup
 
     def settings(self) -> dict[str, object]:
-        return {"schedule": self.shape, "warmup": self.warmup}
+        least = {"min_warmup": self.min_warmup} if self.min_warmup else {}
+        return {"schedule": self.shape, "warmup": self.warmup, **least}
 
     def before_fit(self) -> None:
         self.peaks = [hyper["lr"] for hyper in self.learn.opt.hypers]
@@ -64,9 +67,10 @@ class Schedule(RunCallback):
             return
         start, end, first_step, is_warm = self.stretch
         fraction = start + (end - start) * run_fraction(learn, ahead=0.5)
-        if is_warm or self.warmup < 1:
-            factor = lr_factor(self.shape, fraction, 0 if is_warm else self.warmup)
-        else:
-            steps = learn.state.step + 1 - (length.first_step if length and not start else first_step)
-            factor = min(steps / self.warmup, lr_factor(self.shape, fraction))
+        steps = learn.state.step + 1 - (length.first_step if length and not start else first_step)
+        factor = lr_factor(self.shape, fraction, 0 if is_warm or self.warmup >= 1 else self.warmup)
+        if self.warmup >= 1 and not is_warm:
+            factor = min(factor, steps / self.warmup)
+        if self.min_warmup:  # a schedule that begins at its peak counts the steps before it too
+            factor = min(factor, (learn.state.step + 1 if is_warm else steps) / self.min_warmup)
         learn.opt.set_hyper("lr", [peak * factor for peak in self.peaks])

@@ -73,9 +73,9 @@ def test_one_command_leaves_one_stock_model_and_a_verdict(classify):
     assert pd.read_csv("best/predictions.csv")["text"].tolist() == LABELLED["text"].tolist()
     with pytest.raises(FasthugsError, match="trained on them"):
         evaluate("best", "few.csv")
-    assert "[1/10]" not in (again := classify(f"{SHORT} --out best")) and printed.endswith(
-        again.partition("best/model.")[0] + "best/model.\n"
-    )
+    notice, again = classify(f"{SHORT} --out best").split("\n", 1)
+    assert "already finished" in notice and "[1/10]" not in again
+    assert printed.endswith(again.partition("best/model.")[0] + "best/model.\n")
     assert main(["classify", "--config", "best/config.yml", "--out", "again"]) == 0
     assert same_weights(winner("best"), winner("again")) and verdict_in("again") == verdict
 
@@ -204,6 +204,22 @@ def test_a_small_run_is_cross_validated_unless_told_otherwise(classify):
     for number, flag in enumerate(["--folds 1", "--valid-pct 0.2", "--test-pct 0.2"]):
         assert "folds" not in classify(f"--steps 2 {flag} --out run{number}")
         assert verdict_in(f"run{number}")["estimated_on"].endswith(("validation texts", "test texts"))
+
+
+def test_the_card_has_the_verdict_and_a_finished_comparison_says_that_it_is(classify):
+    classify(f"{SHORT} --out best")
+    card, verdict = Path("best/model/README.md").read_text(), verdict_in("best")
+    assert f"expect an accuracy of {verdict['estimate']:.3f}" in card and ("FAILED" in card) == verdict["failed"]
+    assert ("self-trained" in card) == (verdict["chosen"] == "self-trained")
+    for flags in ("--time-limit 1h", "--dry-run"):
+        assert "already finished" in classify(f"{SHORT} --out best {flags}")
+    for steps in (1, 1, 2):  # neither a second verdict nor a second export takes it for an edit
+        assert "Kept the edited" not in classify(f"--steps {steps} --folds 2 --out run")
+        card = Path("run/model/README.md").read_text()
+        assert card.count("## What to expect") == 1 and f"of {verdict_in('run')['estimate']:.3f}" in card
+    Path("run/model/README.md").write_text("Mine.")
+    classify("--steps 2 --folds 2 --out run")
+    assert Path("run/model/README.md").read_text() == "Mine."
 
 
 def test_the_defaults_learn_from_few_labels_and_a_failure_is_called_one(classify, checkpoint):

@@ -146,4 +146,5 @@ def test_models_are_compared_over_seeds(classify, checkpoint):
     results = pd.read_csv("runs/results.csv")
     assert results["seed"].tolist() == [42, 43, 42, 43] and results["loss"].nunique() == 2
     assert f"{results['accuracy'][:2].mean():.4f}" in table and "108 test texts" in table
-    assert classify(*flags) == f"\nScores from{table}"
+    notice, again = classify(*flags).split("\n", 1)
+    assert "already finished" in notice and again == f"\nScores from{table}"

@@ -60,6 +60,34 @@ def stop_at(step):
     return At(step, lambda learn: signal.raise_signal(signal.SIGINT))
 
 
+def rates_in(run):
+    return [record["lr"] for record in logged(run) if "lr" in record]
+
+
+def test_adapting_at_the_default_rate_climbs_slowly_also_when_resumed_extended_or_repeated(checkpoint):
+    Path("text.txt").write_text("\n".join(" ".join(text.split()) for text in TEXTS))
+    command = ["pretrain", "text.txt", "--model", checkpoint, "--max-seq-len", "32", "--out"]
+    assert (
+        main([*command, "run", "--steps", "3"])
+        == main(["pretrain", "--config", "run/config.yml", "--out", "again"])
+        == 0
+    )
+    assert main([*command, "run", "--steps", "5"]) == 0
+    assert rates_in("again") == pytest.approx([1.5e-5, 3e-5, 4.5e-5])
+    assert rates_in("run") == pytest.approx([*rates_in("again"), 1.5e-5, 3e-5])
+    stages = ["--stages", "{steps: 2, schedule: constant}", "{steps: 2, schedule: linear}"]
+    assert main([*command, "staged", *stages]) == 0 and rates_in("staged") == pytest.approx(
+        [1.5e-5, 3e-5, 4.5e-5, 6e-5]
+    )
+
+
+@pytest.mark.parametrize("given", [{"lr": 1.5e-3}, {"warmup": 0.06}, {"min_warmup": 0}])
+def test_a_chosen_rate_or_warm_up_is_obeyed_and_a_resume_keeps_to_it(tok, checkpoint, given):
+    mlm_learner(tiny_dls(tok), checkpoint).pretrain("run", steps=4, cbs=stop_at(2), **given)
+    assert mlm_learner(tiny_dls(tok), checkpoint).pretrain("run", steps=4).finished
+    assert rates_in("run") == pytest.approx([1.5e-3 * (1 - (step + 0.5) / 4) / 0.94 for step in range(4)])
+
+
 def saved(run):
     return load_file(f"{run}/model/model.safetensors")
 

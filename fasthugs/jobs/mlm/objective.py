@@ -92,7 +92,7 @@ def start_from_neighbours(hf_model: StockModel, ids: np.ndarray) -> None:
 
 # %% ../../../nbs/jobs/mlm/objective.ipynb #93e087d6
 _MOST_COUNTED = 16_000_000
-_LEAST_TOKENS, _MOST_PASSES = 4_000_000, 20
+_LEAST_TOKENS, _MOST_PASSES, _LEAST_WARMUP = 4_000_000, 20, 100
 
 
 class MaskedModelling(Objective):
@@ -126,7 +126,8 @@ class MaskedModelling(Objective):
         rate = inherited_settings(model, self.command).get("train_mlm_probability") if model.origin.pretrained else 0.3
         defaults: dict[str, object] = {"train_mlm_probability": rate} if is_open and rate else {}
         if model.origin.pretrained:
-            return defaults | {"epochs": min(math.ceil(_LEAST_TOKENS / max(dls.train.pass_tokens, 1)), _MOST_PASSES)}
+            epochs = min(math.ceil(_LEAST_TOKENS / max(dls.train.pass_tokens, 1)), _MOST_PASSES)
+            return defaults | {"epochs": epochs, "min_warmup": _LEAST_WARMUP}
         if model.origin.recipe != 2:
             return defaults
         is_usual_batch = dls.train.max_tokens == CPU_BATCH  # any other size was chosen, and is left to be the step
