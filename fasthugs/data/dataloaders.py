@@ -9,7 +9,6 @@ __all__ = ['NO_SOURCE', 'absolute_paths', 'pop_hub', 'JobLoaders', 'options_of',
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self
 
 import cloudpickle

@@ -7,11 +7,9 @@ __all__ = ['RunStoppedError', 'train_ensemble']
 
 # %% ../../nbs/evaluate/seeds.ipynb #eb3200ad
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import torch
 from fastai.data.core import DataLoaders
 

@@ -99,7 +99,7 @@ class Verdict:
     def _outlook(self) -> Iterator[str]:
         ends = f"95% interval {self.low:.3f} to {self.high:.3f}, from {self.estimated_on}"
         score = f"On new text, expect an {_WORDS.get(self.metric, self.metric)} of {self.estimate:.3f} ({ends})."
-        yield " ".join([score, *(f"That is {_gap(name, self.leads[name])}." for name in (TF_IDF, MAJORITY))])
+        yield f"{score} That is {', and '.join(_gap(name, self.leads[name]) for name in (TF_IDF, MAJORITY))}."
         if self.conflicting_copies:
             yield f"{self.conflicting_copies:,} text(s) occur with different labels; no model can get all right."
         if self.failed:
