@@ -189,19 +189,34 @@ def test_near_copies_are_found_across_shards_and_no_distinct_document_is_lost(ch
     assert f"Dropped {len(distinct) + 100 - len(store)} near-copies, such as" in capsys.readouterr().out
 
 
-def test_ray_gives_the_same_store_and_names_a_bad_record(tok, monkeypatch):
+@pytest.fixture
+def on_ray(monkeypatch):
     import ray
 
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0"), monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     ray.init("local", num_cpus=2, include_dashboard=False, log_to_driver=False, _node_ip_address="127.0.0.1")
-    try:
-        on_ray = prepare(in_files(3), tok, "store", workers=2, executor="ray")
-        assert on_ray.content_hash == prepare("corpus", tok, "local", workers=1).content_hash
-        Path("corpus/01.jsonl").write_text('{"text": "fine"}\n{not json\n')
-        with pytest.raises(FasthugsError, match="01.jsonl, line 2"):
-            prepare("corpus", tok, "store", workers=2, executor="ray")
-    finally:
-        ray.shutdown()
+    yield {"executor": "ray", "workers": 3}  # more than the cluster has room for
+    ray.shutdown()
+
+
+def test_ray_gives_the_same_store_and_names_a_bad_record(tok, on_ray):
+    store = prepare(in_files(4), tok, "store", **on_ray)
+    assert store.content_hash == prepare("corpus", tok, "local", workers=1).content_hash
+    Path("corpus/01.jsonl").write_text('{"text": "fine"}\n{not json\n')
+    with pytest.raises(FasthugsError, match="01.jsonl, line 2"):
+        prepare("corpus", tok, "store", **on_ray)
+
+
+def test_a_kill_on_ray_loses_and_doubles_nothing(tok, on_ray):
+    killed = Path("killed").absolute()
+
+    def dying_once(text):
+        if not killed.exists():
+            killed.touch(), os.kill(os.getpid(), signal.SIGKILL)
+        return text
+
+    store = prepare(in_files(4), tok, "store", rules=[dying_once], **on_ray)
+    assert killed.exists() and content(store) == content(prepare("corpus", tok, "whole"))
 
 
 SBATCH = r"""#!/bin/bash

@@ -19,7 +19,7 @@ from threading import Thread
 from typing import Any
 
 import loky
-from datatrove.executor import LocalPipelineExecutor, RayPipelineExecutor, SlurmPipelineExecutor
+from datatrove.executor import LocalPipelineExecutor, SlurmPipelineExecutor
 from datatrove.io import DataFolder
 from datatrove.utils.logging import logger
 
@@ -50,17 +50,16 @@ class _Step:
             raise
 
 # %% ../../../nbs/text/storage/executors.ipynb #885d9291
-class _Local(LocalPipelineExecutor):
-    def run_one(self, rank: int) -> None:
-        logger.disable("datatrove")
-        self._run_for_rank(rank)
+def _run_task(step: _Step, tasks: int, rank: int) -> None:
+    logger.disable("datatrove")
+    LocalPipelineExecutor([step], tasks, logging_dir=step.logs)._run_for_rank(rank)
 
 
 def _here(step: _Step, tasks: int, ranks: list[int], workers: int, show: Callable[[], None]) -> None:
     workers = min(workers, len(ranks))
     threads = os.environ.get("RAYON_NUM_THREADS", str(max(loky.cpu_count() // workers, 1)))
     pool = loky.ProcessPoolExecutor(workers, timeout=10, env={"RAYON_NUM_THREADS": threads})
-    futures = [pool.submit(_Local([step], tasks, logging_dir=step.logs).run_one, rank) for rank in ranks]
+    futures = [pool.submit(_run_task, step, tasks, rank) for rank in ranks]
     try:
         for done in as_completed(futures):
             done.result()
@@ -71,12 +70,18 @@ def _here(step: _Step, tasks: int, ranks: list[int], workers: int, show: Callabl
         pool.shutdown(kill_workers=isinstance(sys.exception(), KeyboardInterrupt))
 
 
-def _on_ray(step: _Step, tasks: int, workers: int) -> None:
+def _on_ray(step: _Step, tasks: int, ranks: list[int], workers: int) -> None:
     import ray
 
     if not ray.is_initialized():
         ray.init(log_to_driver=False, include_dashboard=False)  # at $RAY_ADDRESS, or else a new one on this machine
-    RayPipelineExecutor([step], tasks, workers, logging_dir=step.logs).run()
+    run, shared, started = ray.remote(_run_task), ray.put(step), list[Any]()
+    for rank in ranks:
+        if len(started) >= workers:
+            ray.wait(started, num_returns=len(started) - workers + 1)
+        started.append(run.remote(shared, tasks, rank))
+    ray.wait(started, num_returns=len(started))  # after an error too, those under way are finished
+    ray.get(started)
 
 
 class _Slurm(SlurmPipelineExecutor):
@@ -89,7 +94,7 @@ class _Slurm(SlurmPipelineExecutor):
         "They would take another job, and we keep none."
 
 
-def _on_slurm(step: _Step, tasks: int, workers: int) -> None:
+def _on_slurm(step: _Step, tasks: int, ranks: list[int], workers: int) -> None:
     path = f"export PATH={shlex.quote(os.path.dirname(sys.executable))}:$PATH"  # for datatrove's launcher
     settings = {"job_name": "fasthugs-prepare", "qos": None, "env_command": path, "sbatch_args": {"wait": ""}}
     _Slurm([step], tasks, None, None, workers=workers, logging_dir=step.logs, with_srun=False, **settings).launch_job()
@@ -139,7 +144,7 @@ def run_tasks(what: str, work: Callable[[int], object], tasks: int, folder: Path
                 if executor == "local":
                     _here(step, tasks, ranks, workers, show)
                 else:
-                    _elsewhere(partial(_on_ray if executor == "ray" else _on_slurm, step, tasks, workers), show)
+                    _elsewhere(partial(_on_ray if executor == "ray" else _on_slurm, step, tasks, ranks, workers), show)
             except Exception as error:  # what is left shows whether it mattered
                 cause = first_line(error)
             for name in listed("refusals"):
