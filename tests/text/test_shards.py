@@ -125,19 +125,28 @@ def test_either_kind_of_store_replaces_the_other_and_nothing_of_the_users(tok):
         prepare("corpus", tok, "store", workers=1)
 
 
-@pytest.mark.parametrize("victim", ["a worker", "all"])
-def test_a_kill_loses_and_doubles_nothing(tok, checkpoint, victim):
+def largest_child(pid):
+    return max(psutil.Process(pid).children(), key=lambda child: child.memory_info().rss)
+
+
+KILLS = {
+    "a worker": (lambda pid: largest_child(pid).kill(), 0),
+    "the parent": (lambda pid: os.kill(pid, signal.SIGKILL), -signal.SIGKILL),
+    "all": (lambda pid: os.killpg(pid, signal.SIGKILL), -signal.SIGKILL),
+    "Ctrl-C": (lambda pid: os.killpg(pid, signal.SIGINT), 130),
+}
+
+
+@pytest.mark.parametrize("kill, code", KILLS.values(), ids=KILLS)
+def test_a_kill_loses_and_doubles_nothing_and_leaves_no_worker(tok, checkpoint, kill, code):
     write([f"{text} {number} {turn}" for turn in range(12) for text in TEXTS] for number in range(16))
     argv = ["prepare", "corpus", "--model", str(checkpoint), "--workers", "2", "--out", "store"]
-    process = subprocess.Popen([sys.executable, "-m", "fasthugs", *argv], start_new_session=True)
+    process = subprocess.Popen([sys.executable, "-m", "fasthugs", *argv], stderr=subprocess.PIPE, process_group=0)
     while len(written()) < 2 and process.poll() is None:
         time.sleep(0.01)
-    if victim == "all":
-        os.killpg(process.pid, signal.SIGKILL)
-    else:
-        max(psutil.Process(process.pid).children(), key=lambda child: child.memory_info().rss).kill()
-    before = written()
-    assert 2 <= len(before) < 16 and process.wait(120) == (-signal.SIGKILL if victim == "all" else 0)
+    kill(process.pid)
+    before, (_, said) = written(), process.communicate(timeout=120)  # which ends with the last of its processes
+    assert 2 <= len(before) < 16 and process.returncode == code and b"Traceback" not in said
     assert main(argv) == 0 and before.items() < written().items()
     sharded = MLMDataLoaders.from_files("store", checkpoint).train.plan.parts[0][0]
     assert content(sharded) == content(prepare("corpus", checkpoint, "whole"))

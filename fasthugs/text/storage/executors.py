@@ -9,6 +9,7 @@ __all__ = ['data_folder', 'run_tasks']
 import os
 import shlex
 import sys
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, as_completed, wait
 from contextlib import redirect_stderr
@@ -23,7 +24,7 @@ from datatrove.executor import LocalPipelineExecutor, SlurmPipelineExecutor
 from datatrove.io import DataFolder
 from datatrove.utils.logging import logger
 
-from ...errors import FasthugsError, first_line, progress_bar
+from ...errors import FasthugsError, first_line, leave_signals_to_parent, progress_bar
 from ..reading.remote import retried
 
 # %% ../../../nbs/text/storage/executors.ipynb #f4b7e01f
@@ -55,18 +56,30 @@ def _run_task(step: _Step, tasks: int, rank: int) -> None:
     LocalPipelineExecutor([step], tasks, logging_dir=step.logs)._run_for_rank(rank)
 
 
+def _depend_on(parent: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    leave_signals_to_parent()
+    Thread(target=watch, daemon=True).start()
+
+
 def _here(step: _Step, tasks: int, ranks: list[int], workers: int, show: Callable[[], None]) -> None:
     workers = min(workers, len(ranks))
-    threads = os.environ.get("RAYON_NUM_THREADS", str(max(loky.cpu_count() // workers, 1)))
-    pool = loky.ProcessPoolExecutor(workers, timeout=10, env={"RAYON_NUM_THREADS": threads})
+    env = {"RAYON_NUM_THREADS": os.environ.get("RAYON_NUM_THREADS", str(max(loky.cpu_count() // workers, 1)))}
+    pool = loky.ProcessPoolExecutor(workers, initializer=partial(_depend_on, os.getpid()), env=env)
     futures = [pool.submit(_run_task, step, tasks, rank) for rank in ranks]
     try:
         for done in as_completed(futures):
             done.result()
             show()
-    finally:
-        for future in futures:  # after an error, only those under way are finished
+    except Exception:
+        for future in futures:  # only those under way are finished
             future.cancel()
+        raise
+    finally:
         pool.shutdown(kill_workers=isinstance(sys.exception(), KeyboardInterrupt))
 
 
@@ -76,12 +89,14 @@ def _on_ray(step: _Step, tasks: int, ranks: list[int], workers: int) -> None:
     if not ray.is_initialized():
         ray.init(log_to_driver=False, include_dashboard=False)  # at $RAY_ADDRESS, or else a new one on this machine
     run, shared, started = ray.remote(_run_task), ray.put(step), list[Any]()
-    for rank in ranks:
-        if len(started) >= workers:
-            ray.wait(started, num_returns=len(started) - workers + 1)
-        started.append(run.remote(shared, tasks, rank))
-    ray.wait(started, num_returns=len(started))  # after an error too, those under way are finished
-    ray.get(started)
+    try:
+        for rank in ranks:
+            if len(started) >= workers:
+                ray.get(ray.wait(started, num_returns=len(started) - workers + 1)[0])
+            started.append(run.remote(shared, tasks, rank))
+        ray.get(started)
+    finally:
+        ray.wait(started, num_returns=len(started))  # after an error, those under way are finished
 
 
 class _Slurm(SlurmPipelineExecutor):
