@@ -3322,8 +3322,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                      'fasthugs/text/storage/executors.py'),
                                                  'fasthugs.text.storage.executors._depend_on': ( 'text/storage/executors.html#_depend_on',
                                                                                                  'fasthugs/text/storage/executors.py'),
-                                                 'fasthugs.text.storage.executors._elsewhere': ( 'text/storage/executors.html#_elsewhere',
-                                                                                                 'fasthugs/text/storage/executors.py'),
                                                  'fasthugs.text.storage.executors._here': ( 'text/storage/executors.html#_here',
                                                                                             'fasthugs/text/storage/executors.py'),
                                                  'fasthugs.text.storage.executors._on_ray': ( 'text/storage/executors.html#_on_ray',

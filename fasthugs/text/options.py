@@ -109,8 +109,9 @@ class SplitOptions(ReadOptions):
 # %% ../../nbs/text/options.ipynb #f2db8e41
 @dataclass(frozen=True)
 class PrepareOptions(ReadOptions):
-    "How a corpus is read into a store. Any of the three below makes it a store in shards."
+    "How a corpus is read into a store. Any of the last three makes it a store in shards."
 
+    parts: bool = option(True, "leave out the files called dev or test among the data; --no-parts stores them all")
     workers: int | None = option(None, "tokenize in this many processes or jobs; a second start does only what is left")
     executor: str | None = option(None, "where the workers run: 'local' (the default), 'ray' or 'slurm'")
     near_dedupe: bool = option(False, "keep one of each group of nearly equal documents")

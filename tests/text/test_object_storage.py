@@ -80,6 +80,23 @@ def test_files_folders_and_patterns_read_as_on_a_disk(s3):
         list(read_documents("s3://bucket/wbe"))
 
 
+@pytest.mark.parametrize("pattern", ["", "/**/*", "/a[1].txt", "/x [old]", "/p-?/lang=en/*.txt"])
+def test_odd_names_read_as_on_a_disk(s3, tok, pattern):
+    for name in "a[1].txt", "a1.txt", "x [old]/b.txt", "p-1/lang=en/c #1%20é.txt", ".ipynb_checkpoints/a1.txt":
+        (file := Path("odd", name)).parent.mkdir(exist_ok=True, parents=True)
+        file.write_text(f"The text of {name}", "utf-8"), s3.put_file(str(file), f"bucket/odd/{name}")
+    here, there = prepare(f"odd{pattern}", tok, "here"), prepare(f"s3://bucket/odd{pattern}", tok, "there", workers=1)
+    assert here.hashes.tolist() == there.hashes.tolist()
+
+
+def test_a_store_with_brackets_in_its_name_tidies_only_itself(s3, tok):
+    upload(s3)
+    for name in "store1", "store[1]":
+        prepare("s3://bucket/web", tok, f"s3://bucket/{name}", workers=1)
+    prepare("s3://bucket/web/00.jsonl.gz", tok, "s3://bucket/store[1]", workers=1)
+    assert [len(s3.ls(f"bucket/{name}/shards")) for name in ("store1", "store[1]")] == [4, 1]
+
+
 def test_a_listing_of_several_pages_is_read_whole(s3):
     s3.pipe({f"bucket/many/{n:04d}.txt": f"text {n}".encode() for n in range(1010)})
     assert list(read_documents("s3://bucket/many/")) == [f"text {n}" for n in range(1010)]

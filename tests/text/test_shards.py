@@ -198,11 +198,15 @@ def test_near_copies_are_found_across_shards_and_no_distinct_document_is_lost(ch
     assert f"Dropped {len(distinct) + 100 - len(store)} near-copies, such as" in capsys.readouterr().out
 
 
+RAY_ON_LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
 @pytest.fixture
 def on_ray(monkeypatch):
     import ray
 
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0"), monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    for name, value in RAY_ON_LOOPBACK.items():
+        monkeypatch.setenv(name, value)
     ray.init("local", num_cpus=2, include_dashboard=False, log_to_driver=False, _node_ip_address="127.0.0.1")
     yield {"executor": "ray", "workers": 3}  # more than the cluster has room for
     ray.shutdown()
@@ -226,6 +230,23 @@ def test_a_kill_on_ray_loses_and_doubles_nothing(tok, on_ray):
 
     store = prepare(in_files(4), tok, "store", rules=[dying_once], **on_ray)
     assert killed.exists() and content(store) == content(prepare("corpus", tok, "whole"))
+
+
+def test_a_ray_that_the_command_starts_lasts_for_all_its_steps(checkpoint):
+    argv = ["prepare", in_files(2), "--model", str(checkpoint), "--executor", "ray", "--near-dedupe", "--out", "store"]
+    env = os.environ | {"RAY_ADDRESS": "local", **RAY_ON_LOOPBACK}
+    subprocess.run([sys.executable, "-m", "fasthugs", *argv], env=env, check=True, timeout=300)
+    assert len(written()) == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 1}])
+def test_held_out_parts_stay_out_of_a_store(tok, options):
+    for number, part in enumerate(["train", "dev", "test"]):
+        write([TEXTS[10 * number :][:10]], part)
+    with pytest.warns(UserWarning, match="train part alone"):
+        store = prepare("*/*.jsonl", tok, ".store", **options)
+    assert content(store) == content(prepare("train", tok, ".train"))
+    assert len(prepare("*/*.jsonl", tok, ".store", parts=False, **options)) == 30
 
 
 SBATCH = r"""#!/bin/bash

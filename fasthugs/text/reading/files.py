@@ -206,7 +206,8 @@ def _folder_files(folder: Path, is_data: Callable[[Path], bool]) -> list[Path]:
 def expand(path: PathLike) -> list[Path]:
     "The files and folders that a path or a glob pattern names."
     if isinstance(path := as_path(path), Remote):
-        if found := [match for match in path.matches() if match == path or not _is_clutter(match.name)]:
+        named = set(path.url.split("/"))  # unlike Python's, fsspec's patterns also match in hidden folders
+        if found := [one for one in path.matches() if not any(map(_is_clutter, set(one.url.split("/")) - named))]:
             return _without_paperwork(list(found), path)
         raise MissingFileError(f"No file or folder matches {path}; check the URL.")
     # Unlike the methods of `Path`, these functions do not raise on a name that no file can have.

@@ -93,7 +93,7 @@ class Remote(_AsPath):
     "A file, a folder or a pattern at an fsspec URL."
 
     def __init__(self, url: str, objects: Listing | None = None) -> None:
-        if re.search(r"://[^/]*:[^/]*@|\?.*=", url):
+        if re.search(r"://[^/]*:[^/]*@|\?[^/]*=", url):
             raise FasthugsError(
                 f"The {url.partition(':')[0]}:// URL holds a password or a signature, which would be written into "
                 "configs and messages; give credentials through the environment or the storage's own config files."
@@ -168,7 +168,7 @@ class Remote(_AsPath):
 
     def matches(self) -> list["Remote"]:
         "This file or folder, or else those that it matches as a pattern."
-        if not glob.has_magic(self.url):
+        if self.exists() or not glob.has_magic(self.url):
             return [self] * self.exists()
         found = retried(lambda: self.fs.glob(self.path, detail=True), f"list {self}")
         start = self.url.removesuffix(self.path) if self.url.endswith(self.path) else self.fs.unstrip_protocol("")
@@ -198,7 +198,7 @@ class Remote(_AsPath):
 
     def remove(self) -> None:
         "Delete everything at and under this path."
-        if names := [self.path + rest for rest in Remote(self.url).objects]:
+        if names := [glob.escape(self.path + rest) for rest in Remote(self.url).objects]:
             retried(lambda: self.fs.rm(names), f"delete {self}")
 
 # %% ../../../nbs/text/reading/remote.ipynb #2bbe332a

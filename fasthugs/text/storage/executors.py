@@ -10,11 +10,13 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, as_completed, wait
-from contextlib import redirect_stderr
+from collections.abc import Callable, Generator
+from concurrent.futures import as_completed
+from contextlib import closing, redirect_stderr
 from functools import partial
 from io import StringIO
+from itertools import islice
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from threading import Thread
 from typing import Any
@@ -24,7 +26,7 @@ from datatrove.executor import LocalPipelineExecutor, SlurmPipelineExecutor
 from datatrove.io import DataFolder
 from datatrove.utils.logging import logger
 
-from ...errors import FasthugsError, first_line, leave_signals_to_parent, progress_bar
+from ...errors import FasthugsError, explained, first_line, leave_signals_to_parent, progress_bar
 from ..reading.remote import retried
 
 # %% ../../../nbs/text/storage/executors.ipynb #f4b7e01f
@@ -50,7 +52,7 @@ class _Step:
                 file.write((str(error) if is_refusal else f"{error!r}").encode(errors="backslashreplace"))
             raise
 
-# %% ../../../nbs/text/storage/executors.ipynb #885d9291
+# %% ../../../nbs/text/storage/executors.ipynb #d6955c2a
 def _run_task(step: _Step, tasks: int, rank: int) -> None:
     logger.disable("datatrove")
     LocalPipelineExecutor([step], tasks, logging_dir=step.logs)._run_for_rank(rank)
@@ -66,37 +68,36 @@ def _depend_on(parent: int) -> None:
     Thread(target=watch, daemon=True).start()
 
 
-def _here(step: _Step, tasks: int, ranks: list[int], workers: int, show: Callable[[], None]) -> None:
+def _here(step: _Step, tasks: int, ranks: list[int], workers: int) -> Generator:
     workers = min(workers, len(ranks))
     env = {"RAYON_NUM_THREADS": os.environ.get("RAYON_NUM_THREADS", str(max(loky.cpu_count() // workers, 1)))}
     pool = loky.ProcessPoolExecutor(workers, initializer=partial(_depend_on, os.getpid()), env=env)
     futures = [pool.submit(_run_task, step, tasks, rank) for rank in ranks]
     try:
-        for done in as_completed(futures):
-            done.result()
-            show()
+        yield from (done.result() for done in as_completed(futures))
     except Exception:
         for future in futures:  # only those under way are finished
             future.cancel()
         raise
     finally:
-        pool.shutdown(kill_workers=isinstance(sys.exception(), KeyboardInterrupt))
+        pool.shutdown(kill_workers=isinstance(sys.exception(), KeyboardInterrupt | GeneratorExit))
 
-
-def _on_ray(step: _Step, tasks: int, ranks: list[int], workers: int) -> None:
+# %% ../../../nbs/text/storage/executors.ipynb #82206574
+def _on_ray(step: _Step, tasks: int, ranks: list[int], workers: int) -> Generator:
     import ray
 
-    if not ray.is_initialized():
-        ray.init(log_to_driver=False, include_dashboard=False)  # at $RAY_ADDRESS, or else a new one on this machine
-    run, shared, started = ray.remote(_run_task), ray.put(step), list[Any]()
+    if not ray.is_initialized():  # at $RAY_ADDRESS, or else a new one on this machine
+        with explained("Ray could not be reached or started", "check $RAY_ADDRESS"):
+            ray.init(log_to_driver=False, include_dashboard=False)
+    run, shared, waiting = ray.remote(_run_task), ray.put(step), iter(ranks)
+    running = list[Any]()
     try:
-        for rank in ranks:
-            if len(started) >= workers:
-                ray.get(ray.wait(started, num_returns=len(started) - workers + 1)[0])
-            started.append(run.remote(shared, tasks, rank))
-        ray.get(started)
-    finally:
-        ray.wait(started, num_returns=len(started))  # after an error, those under way are finished
+        while running := running + [run.remote(shared, tasks, one) for one in islice(waiting, workers - len(running))]:
+            done, running = ray.wait(running)
+            yield ray.get(done)
+    except Exception:
+        ray.wait(running, num_returns=len(running))
+        raise
 
 
 class _Slurm(SlurmPipelineExecutor):
@@ -109,25 +110,19 @@ class _Slurm(SlurmPipelineExecutor):
         "They would take another job, and we keep none."
 
 
-def _on_slurm(step: _Step, tasks: int, ranks: list[int], workers: int) -> None:
+def _on_slurm(step: _Step, tasks: int, ranks: list[int], workers: int) -> Generator:
     path = f"export PATH={shlex.quote(os.path.dirname(sys.executable))}:$PATH"  # for datatrove's launcher
     settings = {"job_name": "fasthugs-prepare", "qos": None, "env_command": path, "sbatch_args": {"wait": ""}}
-    _Slurm([step], tasks, None, None, workers=workers, logging_dir=step.logs, with_srun=False, **settings).launch_job()
+    job = _Slurm([step], tasks, None, None, workers=workers, logging_dir=step.logs, with_srun=False, **settings)
+    with ThreadPool(1) as pool:
+        outcome = pool.apply_async(job.launch_job)
+        while not outcome.ready():
+            outcome.wait(2)
+            yield
+        outcome.get()
 
 
-def _elsewhere(run: Callable[[], object], show: Callable[[], None]) -> None:
-    outcome: Future = Future()
-
-    def finish() -> None:
-        try:
-            outcome.set_result(run())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    Thread(target=finish, daemon=True).start()  # so that Ctrl-C need not wait for a cluster
-    while not wait([outcome], 2).done:
-        show()
-    outcome.result()
+_EXECUTORS = {"local": _here, "ray": _on_ray, "slurm": _on_slurm}
 
 # %% ../../../nbs/text/storage/executors.ipynb #694b7f4d
 _ROUNDS = 3
@@ -156,10 +151,9 @@ def run_tasks(what: str, work: Callable[[int], object], tasks: int, folder: Path
     with progress_bar(desc=what, total=tasks, initial=tasks - len(ranks := left()), unit=" tasks") as bar:
         while ranks:
             try:
-                if executor == "local":
-                    _here(step, tasks, ranks, workers, show)
-                else:
-                    _elsewhere(partial(_on_ray if executor == "ray" else _on_slurm, step, tasks, ranks, workers), show)
+                with closing(_EXECUTORS[executor](step, tasks, ranks, workers)) as moments:
+                    for _ in moments:
+                        show()
             except Exception as error:  # what is left shows whether it mattered
                 cause = first_line(error)
             for name in listed("refusals"):

@@ -17,14 +17,15 @@ from typing import Any
 
 from filelock import Timeout
 
-from ...errors import FasthugsError
+from ...errors import FasthugsError, warn
 from ...folders import PathLike, check_not_input, check_ours, digest, lock_beside, marker, write_json, writing_to
 from ...options import from_keywords, takes
-from ..options import PrepareOptions, ReadOptions
+from ..options import PrepareOptions, ReadOptions, SplitOptions
 from ..reading.documents import ReadingLog
 from ..reading.files import find_files
 from ..reading.remote import Remote, as_path
 from ..reading.sources import Source, matches_in, paths_in
+from ..split import Sources
 from .cache import Input
 from .shard_tasks import ShardTasks
 from .shards import SHARDED_FORMAT, finished_manifest, new_store, open_store, remove
@@ -124,6 +125,9 @@ def prepare(source: Source, tok: TokenizerSource, out: PathLike, **options: Any)
     """
     asked = from_keywords(PrepareOptions, options)
     target = _checked_place(out, matches_in(source))
+    source, *_, is_in_parts = Sources.of(source, SplitOptions(parts=asked.parts))
+    if is_in_parts:  # a store does not know which file a document came from, so a run would train on them all
+        warn("Storing the data's train part alone; give the others to a run as valid, or set parts=False (--no-parts).")
     if asked.workers or asked.executor or asked.near_dedupe:
         if (paths := paths_in(source)) is None:
             raise FasthugsError("workers, executor and near_dedupe read files; save the texts as JSON Lines first.")
