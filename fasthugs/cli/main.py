@@ -59,9 +59,10 @@ class _TextLoader(yaml.SafeLoader):
 def _read_config(path: str, keys: list[str]) -> dict[str, Any]:
     "The settings in one config file, as text."
     from fasthugs import migrate  # and with it numpy, which --help does without
+    from fasthugs.text.reading.remote import as_path
 
     try:
-        content = yaml.load(Path(path).expanduser().read_bytes(), _TextLoader) or {}
+        content = yaml.load(as_path(path).read_bytes(), _TextLoader) or {}
     except (OSError, RecursionError, yaml.YAMLError) as error:
         cause = " ".join(str(error).split())
         raise FasthugsError(f"Could not read the config file {path} ({cause}); check its path and its YAML.") from error

@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import os
 import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pandas as pd
@@ -142,6 +144,80 @@ def test_a_store_is_written_there_and_fetched_once(s3, tok, options, monkeypatch
     assert original_rows(MLMDataLoaders.from_files("s3://bucket/store", tok).train) == rows[0]
     with pytest.raises(FasthugsError, match="not a token store"):
         prepare("s3://bucket/web", tok, "s3://bucket/web", **options)
+
+
+def test_a_list_of_urls_with_spaces_is_no_list_of_texts(s3):
+    s3.pipe({"bucket/my data/a.txt": b"one", "bucket/my data/b/c.txt": b"two", "bucket/my data/empty/": b""})
+    assert list(read_documents(["s3://bucket/my data/a.txt", "s3://bucket/my data/b"])) == ["one", "two"]
+    assert list(read_documents("s3://bucket/my data/*")) == ["one", "two"]
+
+
+def test_an_object_that_grows_after_the_listing_is_not_cut_short(s3):
+    s3.pipe({"bucket/web/1.txt": b"one", "bucket/web/2.txt": b"two"})
+    next(documents := read_documents("s3://bucket/web"))
+    s3.pipe("bucket/web/2.txt", b"a longer text")
+    with pytest.raises(FasthugsError, match="2.txt was changed"):
+        list(documents)
+
+
+def test_nothing_there_is_lost_to_a_store(s3, tok, monkeypatch):
+    s3.pipe("bucket/mine/tokens.bin", b"mine")
+    with pytest.raises(FasthugsError, match="not a token store"):
+        prepare(TEXTS, tok, "s3://bucket/mine")
+    prepare(TEXTS, tok, "s3://bucket/store")
+    upload = remote.Remote.upload
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(remote.Remote, "upload", lambda to, file: 1 / 0 if file.suffix == ".json" else upload(to, file))
+        prepare(UNSEEN, tok, "s3://bucket/store")
+    assert MLMDataLoaders.from_files("s3://bucket/store", tok, valid_pct=0).train.document_count == len(TEXTS)
+
+
+@pytest.mark.parametrize("is_uploaded", [False, True])
+def test_a_damaged_copy_is_fetched_again(s3, tok, is_uploaded):
+    prepare(TEXTS, tok, "local" if is_uploaded else "s3://bucket/store")
+    if is_uploaded:
+        s3.put("local", "bucket/store", recursive=True)
+    rows = original_rows(MLMDataLoaders.from_files("s3://bucket/store", tok, cache_dir="cache").train)
+    next(Path("cache").rglob("tokens.bin")).unlink()
+    assert original_rows(MLMDataLoaders.from_files("s3://bucket/store", tok, cache_dir="cache").train) == rows
+
+
+@pytest.mark.parametrize(
+    "url", ["http://{}@127.0.0.1/a.txt", "s3://key:a/{}@bucket/a.txt", "simplecache::s3://key:{}@bucket/a.txt"]
+)
+@pytest.mark.parametrize("flag", [[], ["--config"]])
+def test_a_secret_in_a_url_is_not_repeated(s3, checkpoint, url, flag, capsys):
+    assert main(["pretrain", *flag, url.format(SECRET), "--model", str(checkpoint), "--out", "run"]) == 1
+    assert "holds a password" in (said := "".join(capsys.readouterr())) and SECRET not in said
+
+
+@pytest.fixture
+def site():
+    "The URL of a plain web server, and the statuses with which it is to answer first."
+    statuses = []
+
+    class Handler(SimpleHTTPRequestHandler):
+        def send_head(self):
+            return self.send_error(statuses.pop()) if statuses else super().send_head()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as own:
+        threading.Thread(target=own.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{own.server_port}", statuses
+        own.shutdown()
+
+
+def test_a_web_server_is_asked_again_and_its_changes_are_seen(site, tok, monkeypatch):
+    url, statuses = site
+    for date, text in enumerate(["the cat sat", "the dog sat"]):
+        Path("a.txt").write_text(text), os.utime("a.txt", (date, date)), statuses.extend([503] * 4)
+        stores = [MLMDataLoaders.from_files(one, tok, valid_pct=0).train for one in (f"{url}/a.txt", "a.txt")]
+        assert original_rows(stores[0]) == original_rows(stores[1])
+    assert list(read_documents(f"{url}/*.txt")) == [text]
+    with pytest.raises(FasthugsError, match="No file or folder matches"):
+        list(read_documents(f"{url}/b.txt"))
+    monkeypatch.setattr(remote, "_BLOCK", 4), Path("c.txt").write_text(text)
+    with pytest.raises(FasthugsError, match="cannot send a part"):
+        list(read_documents(f"{url}/c.txt"))
 
 
 def test_preparing_outlasts_the_server(s3, server, tok):

@@ -15,6 +15,7 @@ from helpers import TEXTS, original_rows
 
 from fasthugs.cli.main import main
 from fasthugs.lm import FasthugsError, MLMDataLoaders, prepare
+from fasthugs.text.split import Keyed
 from fasthugs.text.storage import store as stores
 
 pytestmark = pytest.mark.slow
@@ -196,6 +197,69 @@ def test_near_copies_are_found_across_shards_and_no_distinct_document_is_lost(ch
     assert store.hashes[: len(distinct)].tolist() == prepare(distinct, checkpoint, "distinct").hashes.tolist()
     assert len(store) <= len(distinct) + 5
     assert f"Dropped {len(distinct) + 100 - len(store)} near-copies, such as" in capsys.readouterr().out
+
+
+def prose(draw, words):
+    return [f"w{draw.randrange(5000)}" for _ in range(words)]
+
+
+def test_documents_that_only_look_alike_to_minhash_are_kept(tok):
+    draw = random.Random(0)
+    genes = [" ".join(draw.choices("ACGT", k=3000)) for _ in range(10)]
+    book = prose(draw, 2500)
+    excerpts = [" ".join(book[start : start + 500]) for start in range(0, 2001, 10)]
+    protein = "".join(draw.choices("ACDEFGHIKLMNPQRSTVWY", k=600))
+    write([genes, excerpts, [protein, protein[:-1] + "X"]])
+    store = prepare("corpus", tok, "store[1]", near_dedupe=True, workers=1)
+    of_genes, of_book, of_protein = (set(shard.hashes.tolist()) for shard in store.shards)
+    kept = [at for at, text in enumerate(excerpts) if Keyed.of([text]).hashes[0] in of_book]
+    assert (len(of_genes), len(of_protein)) == (10, 1) and len(kept) < 100
+    assert np.diff([*kept, len(excerpts)]).max() < 50  # so every word of the book is still there
+
+
+def test_pairs_are_near_copies_only_if_both_texts_are(tok):
+    context = prose(random.Random(0), 400)
+    pairs = [{"q": question, "c": " ".join(context)} for question in ("Who?", "Why?", "When did it come to be so?")]
+    pairs.append({"q": "Why?", "c": " ".join(context[:-1])})
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    assert len(prepare("a.jsonl", tok, "store", text_col="q", pair_col="c", near_dedupe=True)) == 3
+
+
+def test_near_dedupe_refuses_rules_that_draw_at_random(tok):
+    with pytest.raises(FasthugsError, match="other documents the second time"):
+        prepare(write([TEXTS]), tok, "store", near_dedupe=True, rules=lambda text: text * (os.urandom(1)[0] % 2))
+
+
+def test_signatures_outlast_a_bad_record(tok, capsys):
+    good = (bad := Path(in_files(4), "03.jsonl")).read_text()
+    bad.write_text(good + "{not json\n")
+    with pytest.raises(FasthugsError, match="03.jsonl, line"):
+        prepare("corpus", tok, "store", near_dedupe=True, workers=1)
+    bad.write_text(good), capsys.readouterr()
+    store = prepare("corpus", tok, "store", near_dedupe=True, workers=1)
+    assert "Signing for near-copies: 1 of 1\n" in capsys.readouterr().err
+    assert content(store) == content(prepare("corpus", tok, "anew", near_dedupe=True, workers=1))
+
+
+def test_an_edit_that_keeps_size_and_date_is_noticed(tok):
+    for text in "the cat sat", "the dog sat":
+        os.utime(Path(write([[text]]), "00.jsonl"), (1e9, 1e9))
+        assert content(prepare("corpus", tok, "store", workers=1)) == content(prepare([text], tok, "whole"))
+
+
+@pytest.mark.parametrize("name, damage", [("keys.bin", lambda own: own[:-8]), ("tokens.bin", lambda own: own[::-1])])
+def test_damage_in_a_copy_that_kept_its_dates_is_noticed(tok, name, damage):
+    prepare(in_files(2), tok, "store", workers=1)
+    stat = (file := next(Path(shutil.copytree("store", "copy")).rglob(name))).stat()
+    file.write_bytes(damage(file.read_bytes())), os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    with pytest.raises(FasthugsError, match="damaged"):
+        MLMDataLoaders.from_files("copy", tok)
+
+
+def test_a_store_among_the_data_is_refused_before_any_work(tok):
+    with pytest.raises(FasthugsError, match="lies among the data"):
+        prepare(in_files(), tok, "corpus/store", workers=1)
+    assert not Path("corpus/store").exists()
 
 
 RAY_ON_LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

@@ -51,6 +51,8 @@ _BLOCK = 8 << 20
 def _block(file: "Remote", version: tuple, start: int) -> bytes:
     def read() -> bytes:
         content = file.fs.cat_file(file.path, start=start, end=(end := min(start + _BLOCK, file.size)))
+        if len(content) == file.size > end - start:
+            raise FasthugsError(f"The server of {file} cannot send a part of a file; download it first.")
         if len(content) != end - start:
             raise OSError(f"{len(content):,} bytes came instead of {end - start:,}")
         return content
@@ -81,7 +83,8 @@ class _Blocks(io.RawIOBase):
 
 # %% ../../../nbs/text/reading/remote.ipynb #c303ea3e
 Listing = dict[str, dict[str, Any]]
-_CHANGES_WITH_CONTENT = ("ETag", "etag", "blob_id", "mtime", "updated", "last_modified", "created")
+_CHANGES_WITH_CONTENT = ("ETag", "etag", "blob_id", "mtime", "updated", "last_modified", "Last-Modified", "created")
+_SECRET = re.compile(r"://[^/:]*:(?!\d+/).*@|https?://[^/]*@|\?[^/]*=")  # a password may hold a slash
 
 if TYPE_CHECKING:
     _AsPath = Path
@@ -93,11 +96,13 @@ class Remote(_AsPath):
     "A file, a folder or a pattern at an fsspec URL."
 
     def __init__(self, url: str, objects: Listing | None = None) -> None:
-        if re.search(r"://[^/]*:[^/]*@|\?[^/]*=", url):
+        if _SECRET.search(url):
             raise FasthugsError(
-                f"The {url.partition(':')[0]}:// URL holds a password or a signature, which would be written into "
-                "configs and messages; give credentials through the environment or the storage's own config files."
+                f"The {url.partition(':')[0]}:// URL holds a password or a query, which may be a signature and would "
+                "be written into configs; give credentials through the environment or the storage's own config files."
             )
+        if "::" in url:
+            raise FasthugsError(f"{url} is a chain of URLs; give the file's own URL, and unpack an archive first.")
         self.url = url.rstrip("/")
         vars(self).update({} if objects is None else {"objects": objects})
 
@@ -140,8 +145,12 @@ class Remote(_AsPath):
     def _list(self) -> Listing:
         try:
             own = self.fs.info(self.path)
-        except FileNotFoundError:
+        except FileNotFoundError as error:  # over HTTP, that stands for any failure
+            if self.url.startswith("http") and error.__cause__ and getattr(error.__cause__, "status", 0) != 404:
+                raise error.__cause__ from None
             return {}
+        if own["size"] is None and own["type"] == "file":
+            raise FasthugsError(f"The server of {self} does not tell its size; download it first.")
         if own["type"] == "file":
             return {"": own}
         found = self.fs.find(self.path, detail=True).items()
@@ -172,7 +181,8 @@ class Remote(_AsPath):
             return [self] * self.exists()
         found = retried(lambda: self.fs.glob(self.path, detail=True), f"list {self}")
         start = self.url.removesuffix(self.path) if self.url.endswith(self.path) else self.fs.unstrip_protocol("")
-        return [Remote(start + at, {"": found[at]} if found[at]["type"] == "file" else None) for at in sorted(found)]
+        known = {at: {"": own} for at, own in found.items() if own["type"] == "file" and own["size"] is not None}
+        return [Remote(start + at, known.get(at)) for at in sorted(found) if not at.endswith("/") or at not in known]
 
     def exists(self) -> bool:
         return bool(self.objects)
@@ -189,8 +199,11 @@ class Remote(_AsPath):
     def open(self, mode: str = "rb") -> io.BufferedReader:  # type: ignore[override]
         return io.BufferedReader(_Blocks(self), 1 << 16)
 
+    def read_bytes(self) -> bytes:
+        return retried(lambda: self.fs.cat_file(self.path), f"read {self}")
+
     def read_text(self, encoding: str | None = "utf-8", errors: str | None = None) -> str:
-        return retried(lambda: self.fs.cat_file(self.path), f"read {self}").decode(encoding)
+        return self.read_bytes().decode(encoding or "utf-8")
 
     def upload(self, file: Path) -> None:
         "Make the local `file` this object."
@@ -203,7 +216,7 @@ class Remote(_AsPath):
 
 # %% ../../../nbs/text/reading/remote.ipynb #2bbe332a
 def is_url(path: object) -> bool:
-    return isinstance(path, Remote) or (isinstance(path, str) and bool(re.match(r"[a-z][a-z\d+]+://", path)))
+    return isinstance(path, Remote) or (isinstance(path, str) and bool(re.match(r"([a-z]+::)*[a-z][a-z\d+]+://", path)))
 
 
 def as_path(path: PathLike) -> Path:

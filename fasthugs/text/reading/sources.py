@@ -24,9 +24,17 @@ from ...options import from_keywords, takes
 from ..options import Column, ReadOptions
 from .columns import SAMPLE_ROWS, Table, record_table, values_in
 from .documents import Document, Numbered, ReadingLog
-from .files import expand, file_format, find_files, is_data_file, reading_from
+from fasthugs.text.reading.files import (
+    check_unchanged,
+    expand,
+    file_format,
+    find_files,
+    is_data_file,
+    reading_from,
+    stamp,
+)
 from .formats import arrow_tables, read_file
-from .remote import is_url
+from .remote import Remote, is_url
 
 # %% ../../../nbs/text/reading/sources.ipynb #718040b3
 @dataclass(frozen=True)
@@ -57,7 +65,7 @@ def _looks_like_path(item: object) -> bool:
         return isinstance(item, os.PathLike)
     if len(item) > 4096 or "\n" in item or "\0" in item or not item.strip(". "):
         return False
-    if is_url(item) and not item.startswith("http") and " " not in item:  # texts are often links
+    if is_url(item) and (file_format(item) or not item.startswith("http")):  # texts are often links
         return True
     named_like_data = file_format(item) is not None and (" " not in item or os.path.isdir(os.path.dirname(item)))
     return named_like_data or os.path.exists(item) or (os.sep in item and bool(glob.glob(item)))
@@ -130,6 +138,8 @@ def tables_in(
     for file in find_files(paths or (), is_data):
         for table in _guarded(file, read, file, reading):
             yield table._replace(select=partial(_guarded, file, table.select))
+        if isinstance(file, Remote):  # it was read up to the size in its listing
+            check_unchanged({file: stamp(file)})
 
 
 def read_source(source: object, reading: ReadingLog) -> Iterator[Document]:

@@ -44,7 +44,7 @@ from ..reading.columns import is_remembered
 from ..reading.documents import Document, ReadingLog
 from ..reading.files import check_unchanged, file_format, find_files, stamp
 from ..reading.formats import restored
-from ..reading.remote import Remote
+from ..reading.remote import Remote, as_path
 from ..reading.sources import Paths, Source, paths_in, read_source
 from ..split import document_hash
 from .shards import fetched_store, open_store
@@ -62,7 +62,10 @@ from ..vocabulary.vocab import Vocab
 # %% ../../../nbs/text/storage/cache.ipynb #b3a12581
 def cache_folder(cache_dir: PathLike | None = None) -> Path:
     "`cache_dir`, or `$FASTHUGS_CACHE`, or `fasthugs` in the user's cache folder."
-    return Path(cache_dir or os.environ.get("FASTHUGS_CACHE") or user_cache_path("fasthugs")).expanduser()
+    folder = as_path(cache_dir or os.environ.get("FASTHUGS_CACHE") or user_cache_path("fasthugs"))
+    if isinstance(folder, Remote):
+        raise FasthugsError(f"The cache {folder} is a URL, and its files are mapped into memory; give a local folder.")
+    return folder
 
 # %% ../../../nbs/text/storage/cache.ipynb #bf57ca92
 def _versions(files: list[Path], cache: Path | None) -> dict[Path, tuple[str, int]]:
@@ -85,8 +88,7 @@ class Input:
     def __iter__(self) -> Iterator[Document]:
         yield from read_source(self.source, self.reading)
         local = [file for file in self.versions if not isinstance(file, Remote)]
-        changed = {file: None for file, now in _versions(local, None).items() if now != self.versions[file]}
-        check_unchanged(changed | {file: stamp(file) for file in self.versions if isinstance(file, Remote)})
+        check_unchanged({file: None for file, now in _versions(local, None).items() if now != self.versions[file]})
 
 # %% ../../../nbs/text/storage/cache.ipynb #57ee20bb
 T = TypeVar("T")
@@ -159,7 +161,7 @@ def cached_store(
 def prepared_store(path: Path, cache_dir: PathLike | None = None) -> TokenStore:
     "The store at `path`. One in object storage is fetched into the cache, once for all processes that share that."
     cache = cache_folder(cache_dir)
-    return open_store(fetched_store(path, cache) if isinstance(path, Remote) else path, cache=cache)
+    return fetched_store(path, cache) if isinstance(path, Remote) else open_store(path, cache=cache)
 
 
 def list_cache(cache_dir: PathLike | None = None) -> list[TokenStore]:

@@ -143,24 +143,27 @@ def run_tasks(what: str, work: Callable[[int], object], tasks: int, folder: Path
         before, done = bar.n, tasks - len(left())
         bar.n = done
         bar.refresh()
-        if bar.disable and 10 * done // tasks > 10 * before // tasks:  # the output is a file
+        if bar.disable and tasks and 10 * done // tasks > 10 * before // tasks:  # the output is a file
             print(f"{what}: {done:,} of {tasks:,}", file=sys.stderr, flush=True)
 
-    for name in listed("refusals") + listed("faults"):
-        logs.rm_file(name)
+    def said(kind: str) -> str:
+        return next(filter(None, map(logs.cat_file, listed(kind))), b"").decode()  # a full disk leaves empty files
+
     with progress_bar(desc=what, total=tasks, initial=tasks - len(ranks := left()), unit=" tasks") as bar:
         while ranks:
+            for name in listed("refusals") + listed("faults"):
+                logs.rm_file(name)
             try:
                 with closing(_EXECUTORS[executor](step, tasks, ranks, workers)) as moments:
                     for _ in moments:
                         show()
             except Exception as error:  # what is left shows whether it mattered
                 cause = first_line(error)
-            for name in listed("refusals"):
-                raise FasthugsError(logs.cat_file(name).decode())
+            if refusal := said("refusals"):
+                raise FasthugsError(refusal)
             before, ranks = ranks, left()
             if (idle := 0 if len(ranks) < len(before) else idle + 1) == _ROUNDS:
-                cause = next((logs.cat_file(name).decode()[:300] for name in listed("faults")), cause)
+                cause = said("faults")[:300] or cause
                 raise FasthugsError(
                     f"{what} failed in {len(ranks):,} of {tasks:,} tasks ({cause}); start again to carry on."
                 )

@@ -14,6 +14,7 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from filelock import Timeout
 
@@ -23,7 +24,7 @@ from ...options import from_keywords, takes
 from ..options import PrepareOptions, ReadOptions, SplitOptions
 from ..reading.documents import ReadingLog
 from ..reading.files import find_files
-from ..reading.remote import Remote, as_path
+from ..reading.remote import Remote, absolute, as_path
 from ..reading.sources import Source, matches_in, paths_in
 from ..split import Sources
 from .cache import Input
@@ -71,6 +72,17 @@ def _keep_only(folder: Path, names: Sequence[str]) -> None:
             remove(entry)
 
 
+def _begin(target: Path) -> None:
+    if not marker(target, "store").exists():
+        _write_manifest(target, {"format": SHARDED_FORMAT, "shards": []})  # so that the next start finds it ours
+
+
+def _finish(target: Path, manifest: dict[str, Any], shards: Sequence[str]) -> None:
+    _write_manifest(target, manifest)
+    _keep_only(target, [marker(target, "store").name, "shards"])
+    _keep_only(target / "shards", shards)
+
+
 def _in_shards(files: list[Path], vocab: Vocab, options: PrepareOptions, target: Path) -> None:
     shards = ShardTasks(files, vocab, options, target)
     with ExitStack() as stack:
@@ -80,14 +92,21 @@ def _in_shards(files: list[Path], vocab: Vocab, options: PrepareOptions, target:
                     stack.enter_context(lock_beside(target, 0))
                 except Timeout:
                     raise FasthugsError(f"Another process is preparing {target}; stop it, or wait for it.") from None
-        if not marker(target, "store").exists():
-            _write_manifest(target, {"format": SHARDED_FORMAT, "shards": []})  # so that the next start finds it ours
+        _begin(target)
         if missing := shards.missing():
-            workers = options.workers or os.cpu_count() or 1
-            shards.build(missing, options.executor or "local", workers, options.near_dedupe)
-        _write_manifest(target, _manifest(shards, options, [file.name for file in files[:5]]))
-        _keep_only(target, [marker(target, "store").name, "shards"])
-        _keep_only(target / "shards", shards.names)
+            shards.build(missing, options.executor or "local", options.workers or os.cpu_count() or 1)
+        _finish(target, _manifest(shards, options, [file.name for file in files[:5]]), shards.names)
+
+
+def _in_one_piece(given: Input, vocab: Vocab, target: Path) -> None:
+    "Object storage cannot swap a folder, so there the store becomes a single shard."
+    if is_remote := isinstance(target, Remote):
+        _begin(target)
+    with new_store(place := target / "shards" / uuid4().hex if is_remote else target) as folder:
+        write_store(folder, given, vocab.summary, given.reading, given.names, vocab.encode)
+    if is_remote:
+        own = finished_manifest(place)
+        _finish(target, own | {"format": SHARDED_FORMAT, "shards": [[place.name, own["content"]]]}, [place.name])
 
 # %% ../../../nbs/text/storage/preparing.ipynb #1c3628dd
 _OUR_NAME = re.compile(r"\.?[0-9a-f]{32}(\.\w+)?")
@@ -96,9 +115,7 @@ _OUR_NAME = re.compile(r"\.?[0-9a-f]{32}(\.\w+)?")
 def _checked_place(out: PathLike, inputs: list[Path]) -> Path:
     if isinstance(target := as_path(out), Remote):
         if target.exists() and not marker(target, "store").exists():
-            stray = next((entry.name for entry in target.iterdir() if entry.name not in STORE_FILES), None)
-            if stray or target.is_file():  # without one, it is an upload that was cut short
-                raise FasthugsError(f"{out} is not empty and is not a token store; give a new place.")
+            raise FasthugsError(f"{out} is not empty and is not a token store; give a new place.")
     else:
         target = check_ours(target, "store").resolve()
     check_not_input(target, inputs)
@@ -124,18 +141,17 @@ def prepare(source: Source, tok: TokenizerSource, out: PathLike, **options: Any)
     >>> prepare("dump/", "FacebookAI/xlm-roberta-base", "stores/dump", workers=8)
     """
     asked = from_keywords(PrepareOptions, options)
-    target = _checked_place(out, matches_in(source))
+    target = _checked_place(out, inputs := matches_in(source))
     source, *_, is_in_parts = Sources.of(source, SplitOptions(parts=asked.parts))
     if is_in_parts:  # a store does not know which file a document came from, so a run would train on them all
         warn("Storing the data's train part alone; give the others to a run as valid, or set parts=False (--no-parts).")
     if asked.workers or asked.executor or asked.near_dedupe:
         if (paths := paths_in(source)) is None:
             raise FasthugsError("workers, executor and near_dedupe read files; save the texts as JSON Lines first.")
+        if any(Path(absolute(out)).is_relative_to(absolute(one)) for one in inputs):
+            raise FasthugsError(f"{out} lies among the data, where a second start would find it; give another place.")
         _check_tools(asked)
         _in_shards(find_files(paths), Vocab.of(tok), asked, target)
     else:
-        vocab, given = Vocab.of(tok), Input(source, asked)
-        with new_store(target) as folder:
-            write_store(folder, given, vocab.summary, given.reading, given.names, vocab.encode)
-        _keep_only(target, [marker(target, "store").name, *STORE_FILES])
+        _in_one_piece(Input(source, asked), Vocab.of(tok), target)
     return finished_manifest(target) if isinstance(target, Remote) else open_store(target, verify=False)

@@ -8,7 +8,6 @@ __all__ = ['shard_numbers', 'ShardTasks']
 # %% ../../../nbs/text/storage/shard_tasks.ipynb #9f3055c8
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import groupby
 from pathlib import Path
@@ -26,8 +25,8 @@ from ..reading.documents import Document, ReadingLog
 from ..reading.files import check_unchanged, stamp
 from ..reading.remote import Remote, absolute
 from ..reading.sources import Paths, tables_in
-from .shards import finished_manifest, new_store, remove
-from .store import DamagedStoreError, TokenStore, write_store
+from .shards import finished_manifest, is_sound, new_store, remove
+from .store import write_store
 
 # %% ../../../nbs/text/storage/shard_tasks.ipynb #a590e142
 _USUAL_SHARDS, _USUAL_BYTES, _MOST_SHARDS = 128, 256 << 20, 512
@@ -59,53 +58,47 @@ class ShardTasks:
         self.stamps = [{file: stamps[file] for file in own} for _, own in groupby(files, numbers.get)]
         self.tools, self.target = cloudpickle.dumps((vocab.encode, options, vocab.summary)), target
         how = [vocab.definition_hash, repr(options.for_reading), options.cleaners and uuid4().hex, __version__]
-        self.work = target / "work" / digest([how, list(stamps.values())])
-        how += [self.work.name] * options.near_dedupe  # then a shard depends on all the others
-        self.names = [digest([how, list(own.values())]) for own in self.stamps]
+        self.work = target / "work" / digest([how, len(self.stamps)])
+        # Archives and images give files fixed dates, but cannot set their ctime.
+        changed = {file: 0 if isinstance(file, Remote) else file.stat().st_ctime_ns for file in files}
+        self.names = [digest([how, [[*own[file], changed[file]] for file in own]]) for own in self.stamps]
+        if options.near_dedupe:  # then a shard depends on all the others
+            from fasthugs.text.storage.near_copies import NearCopies
+
+            self.search = NearCopies(self.work, self.names)
+            self.names = [digest([name, self.search.joint.name]) for name in self.names]
 
     def _documents(self, shard: int, reading: ReadingLog) -> Iterator[Document]:
         for table in tables_in(Paths(list(self.stamps[shard])), reading):
             yield from reading.documents(values_in(table, reading), table.place)
         check_unchanged(self.stamps[shard])
 
-    def sign(self, shard: int) -> None:
+    def sign(self, shards: Sequence[int], task: int) -> None:
         with quietly():
-            self.search.sign(self._documents(shard, ReadingLog(_loaded(self.tools)[1])), shard)
+            self.search.sign(self._documents(shards[task], ReadingLog(_loaded(self.tools)[1])), shards[task])
 
     def tokenize(self, shards: Sequence[int], task: int) -> None:
         (encode, options, tokenizer), shard = _loaded(self.tools), shards[task]
-        if self._is_sound(self.names[shard]):  # a worker was killed just before its task was marked as complete
+        if is_sound(place := self.target / "shards" / self.names[shard]):  # its worker was killed at the very end
             return
-        reading, dropped = ReadingLog(options), self.search and self.search.tally()
-        documents = self._documents(shard, reading)
-        documents = self.search.kept(documents, shard, dropped) if self.search else documents
-        with quietly(), new_store(self.target / "shards" / self.names[shard]) as folder:
+        documents, found = self._documents(shard, reading := ReadingLog(options)), dict[str, Any]()
+        documents = self.search.kept(documents, shard, found) if self.search else documents
+        with quietly(), new_store(place) as folder:
             write_store(folder, documents, tokenizer, reading, [next(iter(self.stamps[shard])).name], encode, True)
-            found: dict[str, object] = {"first_broken": reading.first_broken}
-            found |= {"near_copies": dropped.count, "examples": dropped.examples} if dropped else {}
+            found["first_broken"] = reading.first_broken
             write_json(marker(folder, "store"), finished_manifest(folder) | found)
-
-    def _is_sound(self, name: str) -> bool:
-        if isinstance(folder := self.target / "shards" / name, Remote):  # it is checked when it is fetched
-            return marker(folder, "store").exists()
-        with suppress(DamagedStoreError):
-            return TokenStore(folder) is not None
-        return False
 
     def missing(self) -> list[int]:
         "The shards that the store lacks, or has with damage."
-        return [shard for shard, name in enumerate(self.names) if not self._is_sound(name)]
+        return [shard for shard, name in enumerate(self.names) if not is_sound(self.target / "shards" / name)]
 
-    def build(self, missing: list[int], executor: str, workers: int, near_dedupe: bool) -> None:
+    def build(self, missing: list[int], executor: str, workers: int) -> None:
         from fasthugs.text.storage.executors import run_tasks
 
-        run = partial(run_tasks, executor=executor, workers=workers)
-        if near_dedupe:
-            from fasthugs.text.storage.near_copies import NearCopies
-
-            self.search = NearCopies(self.work)
-            run("Signing for near-copies", self.sign, len(self.names), self.work / "signing")
-            run("Matching signatures", self.search.match, self.search.buckets, self.work / "matching")
-            run("Grouping near-copies", self.search.group, 1, self.work / "grouping")
-        remove(logs := self.work / "tokenizing")  # the shards themselves show what is done
-        run("Tokenizing shards", partial(self.tokenize, missing), len(missing), logs)
+        run, logs = partial(run_tasks, executor=executor, workers=workers), self.work / "logs"
+        remove(logs)  # the signatures and the shards themselves show what is done
+        if search := self.search:
+            run("Signing for near-copies", partial(self.sign, left := search.unsigned()), len(left), logs / "signing")
+            run("Matching signatures", search.match, search.buckets, search.joint / "matching")
+            run("Picking near-copies", search.pick, 1, search.joint / "picking")
+        run("Tokenizing shards", partial(self.tokenize, missing), len(missing), logs / "tokenizing")

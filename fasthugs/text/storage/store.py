@@ -48,7 +48,8 @@ def is_store(path: PathLike) -> bool:
 
 
 def _dtypes(vocab_size: int) -> dict[str, str]:
-    return {"tokens": "<u2" if vocab_size <= 1 << 16 else "<u4", "offsets": "<i8", "hashes": "<u8", "splits": "<i4"}
+    tokens = "<u2" if vocab_size <= 1 << 16 else "<u4"
+    return {"tokens": tokens, "offsets": "<i8", "hashes": "<u8", "splits": "<i4", "keys": "<u8"}
 
 # %% ../../../nbs/text/storage/store.ipynb #54f21abe
 _BATCH_CHARS = 1 << 20
@@ -144,7 +145,7 @@ def write_store(
     is_shard: bool = False,
 ) -> None:
     "Tokenize `documents`, which come from the files named `sources`, into a store in `folder`."
-    dtypes = _dtypes(tokenizer["size"]) | {"keys": "<u8"}
+    dtypes = _dtypes(tokenizer["size"])
     count = tokens = tokenless = 0
     pairs = None
     with ExitStack() as stack:
@@ -164,7 +165,7 @@ def write_store(
             count, tokens, tokenless = count + int(kept.sum()), tokens + len(rows.ids), tokenless + int((~kept).sum())
     if not count and not is_shard:
         raise empty_error(sources)
-    if tokenless:
+    if tokenless and not is_shard:  # the whole store counts them among the empty ones
         reading.note(f"Passed over {tokenless:,} document(s) of which the tokenizer keeps nothing.")
     manifest = {
         "format": STORE_FORMAT,
@@ -203,6 +204,7 @@ class TokenStore:
             self.dtypes = _dtypes(manifest["tokenizer"]["size"])
             self.counts = {"tokens": manifest["tokens"], "offsets": len(self) + 1, "hashes": len(self)}
             self.counts |= {"splits": len(self)} if manifest["pairs"] else {}
+            self.counts |= {"keys": len(self) * (2 if manifest["pairs"] else 1)} if "keys" in manifest else {}
             for name in self.counts:
                 self._mapped(name)
             # Format 1 has no checksum of the keys.
