@@ -182,7 +182,7 @@ class Remote(_AsPath):
         found = retried(lambda: self.fs.glob(self.path, detail=True), f"list {self}")
         start = self.url.removesuffix(self.path) if self.url.endswith(self.path) else self.fs.unstrip_protocol("")
         known = {at: {"": own} for at, own in found.items() if own["type"] == "file" and own["size"] is not None}
-        return [Remote(start + at, known.get(at)) for at in sorted(found) if not at.endswith("/") or at not in known]
+        return list(filter(Remote.exists, (Remote(start + at, known.get(at)) for at in sorted(found))))
 
     def exists(self) -> bool:
         return bool(self.objects)
