@@ -87,7 +87,8 @@ class RunLength(RunCallback):
     @property
     def reserve(self) -> float:
         "The seconds to keep in hand for one more step, the last validation and saving."
-        return 1.25 * (self.longest_step + sum(self.learn.live.seconds_to_finish.values()))
+        share = self.learn.state.stages * (self.part[1] - self.part[0]) if self.is_timed else 1
+        return 1.25 * share * (self.longest_step + sum(self.learn.live.seconds_to_finish.values()))
 
     def fraction(self, ahead: float = 0) -> float:
         "How much of the schedule is done, `ahead` steps from now."
@@ -132,8 +133,8 @@ class RunLength(RunCallback):
 
     def after_fit(self) -> None:
         state = self.learn.state  # by the clock, the first step is at the foot of the warm-up
-        steps = state.step - self.begun["steps"]
-        if state.stop_reason == "time" and state.finished and steps < 2 and not self.learn.live.was_finished:
+        steps = state.step - self.first_step
+        if state.stop_reason == "time" and state.stage_ended and steps < 2 and not self.learn.live.was_finished:
             raise FasthugsError("The time_limit left room for only one step, which has learnt nothing; raise it.")
 
     def state_dict(self) -> dict[str, Any]:

@@ -30,7 +30,7 @@ from ..folders import PathLike, check_not_input, check_ours
 from ..hub import saved_settings
 from ..model.context import extend_context
 from ..model.description import inherited_settings, settings_to_remember
-from .branching import Branch, KeepStages, branch_folder
+from .branching import Branch, KeepStages, branch_folder, step_size
 from .checkpoints import CheckpointFolder, Checkpointing, Tree, keep_split
 from .config import Config, resolved_config
 from .folder import RunFolder, back_to_start, check_model_is_safe
@@ -40,7 +40,15 @@ from .options import CONTINUED, FROM_SCRATCH, RunSettings, in_seconds
 from .reports.logs import NotebookReport, RunLog
 from .seen import hold_apart
 from .sizing import fill_batches, is_worth_compiling
-from .stages import InStage, PlannedStage, check_begun, next_stretch, planned_stages, stage_identity
+from fasthugs.runs.stages import (
+    InStage,
+    PlannedStage,
+    check_begun,
+    check_decay_ends,
+    next_stretch,
+    planned_stages,
+    stage_identity,
+)
 from .trial import OPT_FUNCS, found_lr, stepping, with_batch_size
 from fasthugs.runs.validation import (
     ValidateEvery,
@@ -193,6 +201,7 @@ class Run:
             check_begun(self.record.get("stages", ()), self.identities, not self.state.stage_ended, self.folder)
         begun = self.record.get("stretches", [Stretch()] if self.began else [])
         self.stretches = [Stretch(*stretch) for stretch in begun]
+        check_decay_ends(self.stages, self.stretches, self.folder)
 
     def _computing_as_before(self, config: Config) -> RunSettings:
         "On a CPU, where resuming is exact, keep the precision and the compiling of the last start, if it can."
@@ -214,6 +223,9 @@ class Run:
             settings = settings.with_defaults(**length)
         if migrate.is_old(self.began):
             settings = migrate.as_it_began(learn, settings, self.began, config)
+        if settings.branch and not (settings.accumulate or settings.accumulate_tokens):
+            size = learn.ranks.lead(lambda: step_size(self.branch, learn.ranks.size) if self.branch else {})
+            settings = settings.with_defaults(**{"accumulate_tokens": self.began.get("accumulate_tokens")} | size)
         if step and not (self.began.get("accumulate_tokens") or learn.dls.train.finds_max_tokens):
             settings = settings.with_defaults(accumulate=step["batches"] * step["ranks"] // learn.ranks.size or 1)
         return settings

@@ -6,6 +6,8 @@
 __all__ = []
 
 # %% ../../nbs/runs/seen.ipynb #41e661aa
+import os
+import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -50,10 +52,22 @@ def _in_cache(model: PathLike) -> Path:
     return cache_folder() / f"seen-{digest([file.read_text('utf-8') for file in markers])}" / _FILE
 
 
+def _beside(stage: Path) -> Path:
+    return stage.parent / f".{stage.name}.{_FILE}"
+
+
+def keep_seen(run: Path, stage: Path) -> None:
+    "Give the folder `stage` the record of `run` as it is now, before later stages add their texts."
+    with replacing_file(_beside(stage)) as partial:
+        shutil.copy(run / _FILE, partial)
+
+
 def seen_by(model: PathLike) -> Seen:
     "The record of an export, or of the run or the ensemble's runs that `model` belongs to. Else it is empty."
     if not model:
         return together([])
+    if os.path.exists(own := _beside(Path(os.path.realpath(os.path.expanduser(model))))):
+        return together([_read(own)])
     files = [*run.glob(_FILE), *run.glob(f"seed-*/{_FILE}")] if (run := run_of(model)) else [_in_cache(model)]
     return together(map(_read, files))
 

@@ -13,7 +13,7 @@ from helpers import TEXTS, UNSEEN, At, Watch, logged, original_rows, same_weight
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from fasthugs.cli.main import main
-from fasthugs.lm import Callback, FasthugsError, compare_runs, launch, mlm_learner
+from fasthugs.lm import Callback, FasthugsError, compare_runs, evaluate, launch, mlm_learner
 
 pytestmark = pytest.mark.filterwarnings("error:You are shadowing an attribute")
 
@@ -120,13 +120,56 @@ def test_shares_of_a_time_limit_or_of_epochs(tok):
     assert learn.state.tokens == pytest.approx(learn.dls.train.pass_tokens, rel=0.1)
 
 
+@pytest.mark.slow
+def test_a_stage_that_is_shorter_than_saving_still_trains(tok):
+    class SlowToSave(Callback):
+        order = -99
+
+        def before_epoch(self):
+            self.learn.live.seconds_to_finish["upload"] = 2.5
+
+    stages = [dict(share=0.88, schedule="constant"), dict(share=0.12, schedule="linear")]
+    staged(tok, stages=stages, time_limit=25, eval_every=10_000, cbs=SlowToSave)
+    rates = [record["lr"] for record in logged("run") if record["stage"] == 2]
+    assert len(rates) > 1 and rates[-1] < rates[0]
+
+
+def test_the_stage_that_ends_the_decay_cannot_be_taken_away(tok):
+    stopped(tok, 3, stages=[dict(steps=4), dict(steps=6)])
+    with pytest.raises(FasthugsError, match="end of its decay"):
+        staged(tok, stages=[dict(steps=4)])
+    assert staged(tok, stages=[dict(steps=4), dict(steps=1)]).state.finished
+
+
+def test_a_stage_has_not_seen_the_text_of_later_ones(tok):
+    staged(tok)
+    assert evaluate("run/stages/1", UNSEEN)["loss"] > 0
+    for model in "run/stages/2", "run/model":
+        with pytest.raises(FasthugsError, match="trained on them"):
+            evaluate(model, UNSEEN)
+
+
+@pytest.mark.parametrize("size", [{"accumulate": 3}, {"accumulate_tokens": 900}])
+def test_a_branch_keeps_the_size_of_a_step_also_when_it_resumes(tok, size):
+    staged(tok, stages=[dict(steps=2, schedule="constant", **size), dict(steps=1, accumulate=1)])
+
+    def branched(out, **settings):
+        (learn := mlm_learner(tiny_dls(tok), "run/stages/1")).pretrain(out, branch=True, steps=4, **settings)
+        return weights(learn)
+
+    with pytest.raises(Killed):
+        branched("again", cbs=At(2, kill), save_every=1)
+    assert same_weights(whole := branched("branch"), branched("again"))
+    assert same_weights(whole, branched("given", **size)) and not same_weights(whole, branched("own", accumulate=1))
+
+
 def test_a_stage_that_has_not_begun_may_be_edited_or_appended(tok):
     stopped(tok, 5)
     edited = [*STAGES[:2], dict(steps=2, schedule="cosine", bs=4)]
     assert same_weights(weights(staged(tok, stages=edited)), weights(staged(tok, "fresh", stages=edited)))
     longer = [*edited, dict(steps=2, schedule="linear")]
     assert same_weights(weights(staged(tok, stages=longer)), weights(staged(tok, "longer", stages=longer)))
-    assert sorted(path.name for path in Path("run/stages").iterdir()) == ["1", "2", "3", "4"]
+    assert set(os.listdir("run/stages")) == {name for n in "1234" for name in (n, f".{n}.seen.safetensors")}
 
 
 def test_a_stage_may_be_appended_to_a_plain_run(tok):
