@@ -3,6 +3,8 @@
 import gzip
 import json
 import os
+import subprocess
+import sys
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -82,7 +84,7 @@ def test_files_folders_and_patterns_read_as_on_a_disk(s3):
         list(read_documents("s3://bucket/wbe"))
 
 
-@pytest.mark.parametrize("pattern", ["", "/**/*", "/a[1].txt", "/x [old]", "/p-?/lang=en/*.txt"])
+@pytest.mark.parametrize("pattern", ["", "/**/*", "/a[1].txt", "/x [old]", "/.ipynb*/*", "/p-?/lang=en/*.txt"])
 def test_odd_names_read_as_on_a_disk(s3, tok, pattern):
     for name in "a[1].txt", "a1.txt", "x [old]/b.txt", "p-1/lang=en/c #1%20é.txt", ".ipynb_checkpoints/a1.txt":
         (file := Path("odd", name)).parent.mkdir(exist_ok=True, parents=True)
@@ -150,6 +152,18 @@ def test_a_list_of_urls_with_spaces_is_no_list_of_texts(s3):
     s3.pipe({"bucket/my data/a.txt": b"one", "bucket/my data/b/c.txt": b"two", "bucket/my data/empty/": b""})
     assert list(read_documents(["s3://bucket/my data/a.txt", "s3://bucket/my data/b"])) == ["one", "two"]
     assert list(read_documents("s3://bucket/my data/*")) == ["one", "two"]
+    s3.pipe("bucket/my data/b/Not::data.pdf", b"%PDF")
+    with pytest.warns(UserWarning, match="Passed over 1"):
+        assert list(read_documents("s3://bucket/my data/b")) == ["two"]
+    assert list(read_documents(texts := ["s3://bucket is down again", "chrome://settings crashes"])) == texts
+
+
+def test_a_bad_record_ends_the_search_for_near_copies_there(s3, checkpoint):
+    upload(s3, parts=2)
+    s3.pipe("bucket/web/99.jsonl", b'{"text": "fine"}\n{oops\n')
+    argv = ["s3://bucket/web", "--model", checkpoint, "--workers", "1", "--near-dedupe", "--out", "s3://bucket/store"]
+    ended = subprocess.run([sys.executable, "-m", "fasthugs", "prepare", *argv], stderr=subprocess.PIPE, timeout=120)
+    assert ended.returncode == 1 and b"99.jsonl, line 2" in ended.stderr
 
 
 def test_an_object_that_grows_after_the_listing_is_not_cut_short(s3):
@@ -183,7 +197,13 @@ def test_a_damaged_copy_is_fetched_again(s3, tok, is_uploaded):
 
 
 @pytest.mark.parametrize(
-    "url", ["http://{}@127.0.0.1/a.txt", "s3://key:a/{}@bucket/a.txt", "simplecache::s3://key:{}@bucket/a.txt"]
+    "url",
+    [
+        "http://{}@127.0.0.1/a.txt",
+        "http://127.0.0.1/a.txt?a/{}",
+        "s3://key:a/{}@bucket/a.txt",
+        "simplecache::s3://key:{}@bucket/a.txt",
+    ],
 )
 @pytest.mark.parametrize("flag", [[], ["--config"]])
 def test_a_secret_in_a_url_is_not_repeated(s3, checkpoint, url, flag, capsys):

@@ -209,11 +209,13 @@ def test_documents_that_only_look_alike_to_minhash_are_kept(tok):
     book = prose(draw, 2500)
     excerpts = [" ".join(book[start : start + 500]) for start in range(0, 2001, 10)]
     protein = "".join(draw.choices("ACDEFGHIKLMNPQRSTVWY", k=600))
-    write([genes, excerpts, [protein, protein[:-1] + "X"]])
+    logo = draw.randbytes(3000).hex()
+    posts = [" ".join([*prose(draw, 20), logo]) for _ in range(10)]
+    write([genes + posts, excerpts, [protein, protein[:-1] + "X"]])
     store = prepare("corpus", tok, "store[1]", near_dedupe=True, workers=1)
     of_genes, of_book, of_protein = (set(shard.hashes.tolist()) for shard in store.shards)
     kept = [at for at, text in enumerate(excerpts) if Keyed.of([text]).hashes[0] in of_book]
-    assert (len(of_genes), len(of_protein)) == (10, 1) and len(kept) < 100
+    assert (len(of_genes), len(of_protein)) == (20, 1) and len(kept) < 100
     assert np.diff([*kept, len(excerpts)]).max() < 50  # so every word of the book is still there
 
 

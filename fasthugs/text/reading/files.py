@@ -203,11 +203,17 @@ def _folder_files(folder: Path, is_data: Callable[[Path], bool]) -> list[Path]:
     return known
 
 # %% ../../../nbs/text/reading/files.ipynb #1c480d20
+def _is_hidden(match: Remote, pattern: Remote) -> bool:
+    "Unlike Python's, fsspec's patterns also match in hidden folders that they do not ask for."
+    asked = list(filter(_is_clutter, pattern.url.split("/")))
+    hidden = filter(_is_clutter, match.url.split("/"))
+    return not all(any(name == part or fnmatch(name, part) for part in asked) for name in hidden)
+
+
 def expand(path: PathLike) -> list[Path]:
     "The files and folders that a path or a glob pattern names."
     if isinstance(path := as_path(path), Remote):
-        named = set(path.url.split("/"))  # unlike Python's, fsspec's patterns also match in hidden folders
-        if found := [one for one in path.matches() if not any(map(_is_clutter, set(one.url.split("/")) - named))]:
+        if found := [match for match in path.matches() if not _is_hidden(match, path)]:
             return _without_paperwork(list(found), path)
         raise MissingFileError(f"No file or folder matches {path}; check the URL.")
     # Unlike the methods of `Path`, these functions do not raise on a name that no file can have.

@@ -12,6 +12,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -84,7 +85,7 @@ class _Blocks(io.RawIOBase):
 # %% ../../../nbs/text/reading/remote.ipynb #c303ea3e
 Listing = dict[str, dict[str, Any]]
 _CHANGES_WITH_CONTENT = ("ETag", "etag", "blob_id", "mtime", "updated", "last_modified", "Last-Modified", "created")
-_SECRET = re.compile(r"://[^/:]*:(?!\d+/).*@|https?://[^/]*@|\?[^/]*=")  # a password may hold a slash
+_SECRET = re.compile(r"://[^/:]*:(?!\d+/).*@|https?://([^/]*@|.*\?)|\?[^/]*=")  # a password may hold a slash
 
 if TYPE_CHECKING:
     _AsPath = Path
@@ -101,8 +102,6 @@ class Remote(_AsPath):
                 f"The {url.partition(':')[0]}:// URL holds a password or a query, which may be a signature and would "
                 "be written into configs; give credentials through the environment or the storage's own config files."
             )
-        if "::" in url:
-            raise FasthugsError(f"{url} is a chain of URLs; give the file's own URL, and unpack an archive first.")
         self.url = url.rstrip("/")
         vars(self).update({} if objects is None else {"objects": objects})
 
@@ -125,6 +124,8 @@ class Remote(_AsPath):
 
     @cached_property
     def _opened(self) -> tuple[Any, str]:
+        if "::" in self.url:
+            raise FasthugsError(f"{self} is a chain of URLs; give the file's own URL, and unpack an archive first.")
         with explained(f"{self} cannot be opened", "check the URL, or install that", ImportError, ValueError):
             return url_to_fs(self.url, use_listings_cache=False)
 
@@ -139,14 +140,18 @@ class Remote(_AsPath):
     @property
     def version(self) -> tuple:
         "Changes with the content of a file."
-        own = self.objects[""]
-        return self.size, next((str(own[key]) for key in _CHANGES_WITH_CONTENT if key in own), "")
+        tag = next(filter(None, map(self.objects[""].get, _CHANGES_WITH_CONTENT)), "")
+        return self.size, str(tag.timestamp() if isinstance(tag, datetime) else tag)  # a listing may give either
 
     def _list(self) -> Listing:
         try:
             own = self.fs.info(self.path)
         except FileNotFoundError as error:  # over HTTP, that stands for any failure
-            if self.url.startswith("http") and error.__cause__ and getattr(error.__cause__, "status", 0) != 404:
+            if (
+                self.url.startswith("http")
+                and error.__cause__
+                and getattr(error.__cause__, "status", 0) not in (403, 404)
+            ):
                 raise error.__cause__ from None
             return {}
         if own["size"] is None and own["type"] == "file":

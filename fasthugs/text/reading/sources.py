@@ -65,7 +65,8 @@ def _looks_like_path(item: object) -> bool:
         return isinstance(item, os.PathLike)
     if len(item) > 4096 or "\n" in item or "\0" in item or not item.strip(". "):
         return False
-    if is_url(item) and (file_format(item) or not item.startswith("http")):  # texts are often links
+    is_sentence = re.match(r"[^/]*//[^/]* ", item)  # no bucket has a space in its name
+    if is_url(item) and not item.startswith("http") and not is_sentence:  # texts are often links
         return True
     named_like_data = file_format(item) is not None and (" " not in item or os.path.isdir(os.path.dirname(item)))
     return named_like_data or os.path.exists(item) or (os.sep in item and bool(glob.glob(item)))

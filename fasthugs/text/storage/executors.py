@@ -10,6 +10,7 @@ import os
 import shlex
 import sys
 import time
+import traceback
 from collections.abc import Callable, Generator
 from concurrent.futures import as_completed
 from contextlib import closing, redirect_stderr
@@ -47,6 +48,8 @@ class _Step:
             with redirect_stderr(StringIO()):  # its progress bars would cut into ours
                 self.work(rank)
         except Exception as error:
+            # This closes the task's files. At exit, closing one in object storage would wait for ever.
+            traceback.clear_frames(error.__traceback__)
             is_refusal = isinstance(error, FasthugsError)
             with self.logs.open(f"{'refusals' if is_refusal else 'faults'}/{rank:05d}", "wb") as file:
                 file.write((str(error) if is_refusal else f"{error!r}").encode(errors="backslashreplace"))

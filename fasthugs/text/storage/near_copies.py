@@ -41,7 +41,8 @@ class _Words(WordTokenizer):
     sent_tokenize = span_tokenize = None  # which MinHash does not use
 
     def word_tokenize(self, text: str) -> list[str]:
-        return [part for run in _WORD.findall(text.lower()) for part in (run if len(run) > _LONGEST_WORD else [run])]
+        words = _WORD.findall(text.lower())
+        return list(words[0]) if len(words) == 1 and len(words[0]) > _LONGEST_WORD else words
 
 # %% ../../../nbs/text/storage/near_copies.ipynb #9658c02d
 _WEIGHTS = np.random.RandomState(0).randint(2**64, size=64, dtype=np.uint64) | 1

@@ -21,12 +21,12 @@ from filelock import Timeout
 from ...errors import FasthugsError, warn
 from ...folders import PathLike, check_not_input, check_ours, digest, lock_beside, marker, write_json, writing_to
 from ...options import from_keywords, takes
-from ..options import PrepareOptions, ReadOptions, SplitOptions
+from ..options import PrepareOptions, ReadOptions
 from ..reading.documents import ReadingLog
 from ..reading.files import find_files
 from ..reading.remote import Remote, absolute, as_path
 from ..reading.sources import Source, matches_in, paths_in
-from ..split import Sources
+from ..split import parts_of
 from .cache import Input
 from .shard_tasks import ShardTasks
 from .shards import SHARDED_FORMAT, finished_manifest, new_store, open_store, remove
@@ -135,6 +135,15 @@ def _check_tools(options: PrepareOptions) -> None:
         raise FasthugsError("The executor 'slurm' needs sbatch, which is not on the PATH; start on a login node.")
 
 
+def _training_part(source: Source) -> Source:
+    "A store does not know which file a document came from, so a run would train on any other part too."
+    source = (parts := parts_of(source)).get("train", source)
+    if "train" in parts and (others := [name for name in parts if name != "train"]):
+        first = (paths_in(parts[others[0]]) or others)[0]
+        warn(f"Storing the train part alone, without {first} and the like; parts=False (--no-parts) stores all files.")
+    return source
+
+
 @takes(PrepareOptions)
 def prepare(source: Source, tok: TokenizerSource, out: PathLike, **options: Any) -> TokenStore | dict[str, Any]:
     """Tokenize `source` into a store at `out`. For a URL it returns the store's manifest, and else the store.
@@ -142,9 +151,7 @@ def prepare(source: Source, tok: TokenizerSource, out: PathLike, **options: Any)
     """
     asked = from_keywords(PrepareOptions, options)
     target = _checked_place(out, inputs := matches_in(source))
-    source, *_, is_in_parts = Sources.of(source, SplitOptions(parts=asked.parts))
-    if is_in_parts:  # a store does not know which file a document came from, so a run would train on them all
-        warn("Storing the data's train part alone; give the others to a run as valid, or set parts=False (--no-parts).")
+    source = _training_part(source) if asked.parts else source
     if asked.workers or asked.executor or asked.near_dedupe:
         if (paths := paths_in(source)) is None:
             raise FasthugsError("workers, executor and near_dedupe read files; save the texts as JSON Lines first.")
