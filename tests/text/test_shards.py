@@ -142,7 +142,9 @@ KILLS = {
 def test_a_kill_loses_and_doubles_nothing_and_leaves_no_worker(tok, checkpoint, kill, code):
     write([f"{text} {number} {turn}" for turn in range(12) for text in TEXTS] for number in range(16))
     argv = ["prepare", "corpus", "--model", str(checkpoint), "--workers", "2", "--out", "store"]
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on ignoring it
     process = subprocess.Popen([sys.executable, "-m", "fasthugs", *argv], stderr=subprocess.PIPE, process_group=0)
+    signal.signal(signal.SIGINT, previous)
     while len(written()) < 2 and process.poll() is None:
         time.sleep(0.01)
     kill(process.pid)

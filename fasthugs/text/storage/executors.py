@@ -75,8 +75,9 @@ def _here(step: _Step, tasks: int, ranks: list[int], workers: int) -> Generator:
     workers = min(workers, len(ranks))
     env = {"RAYON_NUM_THREADS": os.environ.get("RAYON_NUM_THREADS", str(max(loky.cpu_count() // workers, 1)))}
     pool = loky.ProcessPoolExecutor(workers, initializer=partial(_depend_on, os.getpid()), env=env)
-    futures = [pool.submit(_run_task, step, tasks, rank) for rank in ranks]
+    futures = list[Any]()
     try:
+        futures += (pool.submit(_run_task, step, tasks, rank) for rank in ranks)
         yield from (done.result() for done in as_completed(futures))
     except Exception:
         for future in futures:  # only those under way are finished
