@@ -29,7 +29,7 @@ from fasthugs.folders import (
     writing_to,
 )
 from ..reading.remote import Remote
-from .store import STORE_FILES, STORE_FORMAT, DamagedStoreError, TokenStore
+from .store import STORE_FILES, STORE_FORMAT, DamagedStoreError, TokenStore, is_store
 
 # %% ../../../nbs/text/storage/shards.ipynb #e4e881e6
 class EndToEnd:
@@ -120,7 +120,7 @@ def new_store(target: Path) -> Iterator[Path]:
 def is_sound(store: Path) -> bool:
     "Whether the folder `store` has all that was written. One in object storage is checked when it is fetched."
     if isinstance(store, Remote):
-        return marker(store, "store").exists()
+        return is_store(store)
     with suppress(DamagedStoreError):
         return TokenStore(store) is not None
     return False
